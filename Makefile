@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# mypy and import-linter cannot follow an editable install, so they read the namespace through links.
+TREE := build/tree
+PHOTO = $(shell $(BIN)/python -c "import skimage.data; print(skimage.data.data_dir)")/chelsea.png
+
+.PHONY: demo test test-all lint setup
+
+demo: setup
+	$(BIN)/omnistage run --image "$(PHOTO)" --prompt "Describe this picture in one sentence." --speak answer.wav
+
+test: setup
+	$(BIN)/pytest -m "not extended"
+
+test-all: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(TREE)/omnistage
+	ln -sf ../../../stages ../../../cluster ../../../configs $(TREE)/omnistage/
+	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml
+	cd $(TREE) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+setup: .venv/.installed
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --upgrade pip
+	$(BIN)/pip install -e ".[test]"
+	touch $@

@@ -1,0 +1,3 @@
+from omnistage.cluster.cli import main
+
+main()

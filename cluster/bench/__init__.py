@@ -1,0 +1,1 @@
+"""`omnistage bench`: the product's figures, taken at an HTTP client."""

@@ -1,0 +1,125 @@
+"""The deployment file: which model, and where each stage runs."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+
+from omnistage.configs import DEPLOYMENTS
+from omnistage.stages.documents import Strict, read_document
+from omnistage.stages.errors import ConfigError, explain
+from omnistage.stages.options import Limits
+
+VERSION = 1
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Replicas(Strict):
+    min: PositiveInt = 1
+    max: PositiveInt = 1
+    target: PositiveFloat | None = None  # requests that one replica should hold
+    upscale_delay_s: float = Field(5, ge=0)
+    downscale_delay_s: float = Field(300, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_or_range(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {"max": value.get("min", 1)} | value
+        return value if isinstance(value, cls) else {"min": value, "max": value}
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.max < self.min:
+            raise ValueError(f"max is {self.max}, expected at least min, which is {self.min}")
+        return self
+
+
+class StagePlacement(Strict):
+    """Any further key is a setting of the stage's runner, which checks it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    enabled: bool = True
+    gpu: float | None = Field(None, ge=0, le=1)  # for each rank
+    cpus: float | None = Field(None, ge=0)
+    ranks: PositiveInt = 1
+    replicas: Replicas = Replicas()
+    max_batch: PositiveInt | None = None
+    step_timeout_s: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {"enabled": value is not False} if value is None or isinstance(value, bool) else value
+
+
+class ServerSettings(Strict):
+    replicas: Replicas = Replicas()
+    cors_origins: list[str] = []  # noqa: RUF012
+    allowed_media_hosts: list[str] = []  # noqa: RUF012
+
+
+class Deployment(Strict):
+    version: int = VERSION
+    model: str = DEFAULT_MODEL
+    served_model_name: str | None = None
+    graph: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    hf_overrides: dict[str, Any] = Field(default_factory=dict)
+    system_prompt: str | None = None
+    placement_wait_s: float = Field(600, ge=0)
+    stages: dict[str, StagePlacement] = Field(default_factory=dict)
+    limits: Limits = Limits()
+    server: ServerSettings = ServerSettings()
+
+    @field_validator("stages", "limits", "server", "hf_overrides", mode="before")
+    @classmethod
+    def _empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+def parse_deployment(document: dict[str, Any], folder: Path) -> Deployment:
+    """Paths are made absolute against `folder`, since the actors have another working directory."""
+    if document.get("version", VERSION) != VERSION:
+        raise ConfigError(f"version is {document['version']!r}, expected {VERSION}")
+    try:
+        deployment = Deployment.model_validate(document | {"stages": _anchored(document.get("stages"), folder)})
+    except ValidationError as error:
+        raise ConfigError(explain(error)) from None
+    local = folder / Path(deployment.model).expanduser()
+    paths = {
+        "served_model_name": deployment.served_model_name or deployment.model,
+        "model": str(local.resolve()) if local.is_dir() else deployment.model,
+        "graph": deployment.graph and str((folder / deployment.graph).resolve()),
+    }
+    return deployment.model_copy(update=paths)
+
+
+def load_deployment(model: str | Path | None) -> Deployment:
+    """MODEL is a hub name, a checkpoint folder, a deployment file, or the name of one that ships."""
+    if model is None:
+        return parse_deployment({}, Path.cwd())
+    path = Path(model).expanduser()
+    if path.is_dir() or not (path.suffix.lower() in _SUFFIXES or path.is_file()):
+        return parse_deployment({"model": str(model)}, Path.cwd())
+    if not path.exists() and path.name == str(model) and (DEPLOYMENTS / path).exists():
+        path = DEPLOYMENTS / path
+    document = read_document(path)
+    try:
+        if "schema_version" in document:
+            raise ConfigError("this is a graph, expected a deployment; name it in one, as `graph`")
+        return parse_deployment(document, path.parent)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _anchored(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    return str((folder / value).resolve()) if isinstance(value, str) and value.startswith(("./", "../")) else value

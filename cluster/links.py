@@ -1,0 +1,137 @@
+"""A pipeline's connections to the stages' actors, and the choice among a stage's replicas."""
+
+import asyncio
+import hashlib
+import logging
+import uuid
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import ray
+
+from omnistage.stages.errors import StageError, UnavailableError
+from omnistage.stages.messages import Cancel, Command, Event
+from omnistage.stages.runner import Declaration
+
+log = logging.getLogger(__name__)
+_DISCOVERY_S = 0.5
+_SILENCE_S = 8.0  # an actor answers each poll within a heartbeat, so by now its node is gone
+_AFFINITY_SLACK = 4  # the extra requests worth queueing behind, to find a prefix cached
+
+
+def find_actors(namespace: str) -> list[str]:
+    """The names, `stage:replica`, of the live rank-0 actors."""
+    return [found["name"] for found in ray.util.list_named_actors(True) if found["namespace"] == namespace]
+
+
+class Listener(Protocol):
+    def on_event(self, stage: str, event: Event) -> None: ...
+    def on_lost(self, stage: str, error: StageError) -> None: ...
+
+
+class Link:
+    """One call each way is in flight at a time, so whatever piles up meanwhile travels as one message."""
+
+    def __init__(self, name: str, actor: Any) -> None:
+        self.name, self.actor = name, actor
+        self.stage = name.partition(":")[0]
+        self.declaration: Declaration | None = None  # known once the runner has loaded
+        self.draining = False
+        self.load = 0
+        self._client = uuid.uuid4().hex
+        self._listeners: dict[str, Listener] = {}
+        self._commands: list[Command] = []
+        self._pending = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return self.declaration is not None and not self.draining
+
+    def join(self, job: str, listener: Listener) -> None:
+        self._listeners[job] = listener
+        self.load += 1
+
+    def leave(self, job: str) -> None:
+        """Cancels the job if it still runs, and lets the replica go."""
+        if self._listeners.pop(job, None):
+            self.send([Cancel(job)])
+
+    def send(self, commands: Iterable[Command]) -> None:
+        self._commands += commands
+        self._pending.set()
+
+    async def run(self) -> None:
+        try:
+            self.declaration = await self.actor.attach.remote(self._client)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._submit())
+                tasks.create_task(self._poll())
+        except Exception as error:
+            log.warning("lost replica %s: %r", self.name, error)
+        finally:
+            self.declaration = None
+            listeners, self._listeners = self._listeners, {}
+            for listener in listeners.values():
+                listener.on_lost(self.stage, StageError(f"stage {self.stage!r} died while it held the request"))
+
+    async def _submit(self) -> None:
+        while await self._pending.wait():
+            self._pending.clear()
+            call, self._commands = self.actor.submit.remote(self._client, self._commands), []
+            await call
+            del call  # it keeps the refs in its arguments alive
+
+    async def _poll(self) -> None:
+        while True:
+            async with asyncio.timeout(_SILENCE_S):
+                self._handle(await self.actor.poll.remote(self._client))
+
+    def _handle(self, report: Any) -> None:
+        self.load, self.draining = report.load, report.draining
+        for event in report.events:
+            if listener := self._listeners.get(event.job):
+                listener.on_event(self.stage, event)
+
+
+class Links:
+    """Keeps a link to every replica, as Serve starts and stops them."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._links: dict[str, Link] = {}
+        self._tasks = {asyncio.create_task(self._discover())}
+
+    def of(self, stage: str) -> list[Link]:
+        return [link for link in self._links.values() if link.stage == stage and link.ready]
+
+    def require(self, stage: str) -> list[Link]:
+        if not (links := self.of(stage)):
+            raise UnavailableError(f"stage {stage!r} has no replica that is ready")
+        return links
+
+    def choose(self, stage: str, affinity: bytes) -> Link:
+        """Every pipeline ranks the replicas alike for one key, so they agree on who holds a prefix."""
+        links = sorted(self.require(stage), key=lambda link: hashlib.sha256(link.name.encode() + affinity).digest())
+        has_prefixes = links[0].declaration and links[0].declaration.kind == "autoregressive"
+        bearable = min(link.load for link in links) + (_AFFINITY_SLACK if has_prefixes else 0)
+        return next(link for link in links if link.load <= bearable)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _discover(self) -> None:
+        while True:
+            try:
+                for name in set(await asyncio.to_thread(find_actors, self._namespace)) - set(self._links):
+                    self._links[name] = link = Link(name, await asyncio.to_thread(ray.get_actor, name, self._namespace))
+                    self._tasks.add(task := asyncio.create_task(self._keep(link)))
+                    task.add_done_callback(self._tasks.discard)
+            except Exception as error:  # an actor died meanwhile, or the head node is away
+                log.warning("cannot list the replicas: %r", error)
+            await asyncio.sleep(_DISCOVERY_S)
+
+    async def _keep(self, link: Link) -> None:
+        await link.run()
+        del self._links[link.name]

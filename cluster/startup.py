@@ -1,0 +1,122 @@
+"""Brings a blueprint up on Ray, says how far it is, and takes it down again."""
+
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ray import serve
+
+from omnistage.cluster import application, launcher
+from omnistage.cluster.blueprint import Blueprint
+from omnistage.cluster.dispatcher import Service
+from omnistage.cluster.placement import StagePlan, place, shortfall
+from omnistage.cluster.replica import load_failure
+from omnistage.stages.errors import ConfigError, StageError
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Http:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+
+
+@contextlib.contextmanager
+def deploy(
+    blueprint: Blueprint, address: str | None = None, http: Http | None = None, progress: Progress = lambda text: None
+) -> Iterator[Service]:
+    """Yields once every stage is ready."""
+    if http and not address:
+        _check_port(http)
+    blueprint.download()
+    progress(f"Joining Ray at {address}" if address else "Starting Ray")
+    with launcher.connect(address):
+        plans = _wait_for_room(blueprint, progress)
+        service = application.describe(blueprint)
+        if http:
+            root = application.bind_server(blueprint, plans, service, http.api_key)
+        else:
+            root = application.bind_stages(plans, service)
+        try:
+            with _serve_hushed():
+                _start_serve(http)
+                target = serve.RunTarget(root, name=service.namespace, route_prefix="/" if http else None)
+                serve.run_many(
+                    [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+                )
+            _wait_until_running(service, progress)
+            yield service
+        finally:
+            if not launcher.is_last_user_of_embedded():  # that one goes down whole, which is quicker
+                with _serve_hushed():
+                    serve.delete(service.namespace)
+
+
+def _check_port(http: Http) -> None:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(http.host, http.port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {http.host}:{http.port}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _serve_hushed() -> Iterator[None]:
+    """Serve resets its logger's level and handlers as it starts, but not its filters."""
+    logger = logging.getLogger("ray.serve")
+
+    def only_errors(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger.addFilter(only_errors)
+    try:
+        yield
+    finally:
+        logger.removeFilter(only_errors)
+
+
+def _start_serve(http: Http | None) -> None:
+    from ray.serve.context import _get_global_client
+
+    if (running := _get_global_client(raise_if_no_controller_running=False)) is None:
+        options = {"host": http.host, "port": http.port} if http else None
+        serve.start(proxy_location="HeadOnly" if http else "Disabled", http_options=options)
+    elif http and (running.http_config.host, running.http_config.port) != (http.host, http.port):
+        raise ConfigError(
+            f"Serve already runs on this cluster, with HTTP on {running.http_config.host}:{running.http_config.port}; "
+            "pass that as --host and --port"
+        )
+
+
+def _wait_for_room(blueprint: Blueprint, progress: Progress) -> list[StagePlan]:
+    """Ray would wait for ever. On a joined cluster workers may still come, so there we wait a while."""
+    patience = 0 if launcher.embedded else blueprint.deployment.placement_wait_s
+    deadline = time.monotonic() + patience
+    while True:
+        nodes = launcher.nodes(free=True)
+        plans = place(blueprint, nodes)
+        if (missing := shortfall(plans, nodes)) is None:
+            return plans
+        if time.monotonic() >= deadline:
+            raise ConfigError(f"the deployment does not fit{f' after {patience:g} s' if patience else ''}: {missing}")
+        progress(f"Waiting up to {patience:g} s for workers: {missing}")
+        time.sleep(1)
+
+
+def _wait_until_running(service: Service, progress: Progress) -> None:
+    names = {application.deployment_name(stage.id): stage.id for stage in service.graph.stages}
+    while (status := serve.status().applications[service.namespace]).status != "RUNNING":
+        messages = "\n".join([status.message, *(state.message for state in status.deployments.values())])
+        if failure := load_failure(messages):
+            raise failure
+        if status.status == "DEPLOY_FAILED":
+            raise StageError(f"the deployment did not start: {messages.strip()}")
+        healthy = {name for name, state in status.deployments.items() if state.status == "HEALTHY"}
+        if loading := [stage for name, stage in names.items() if name not in healthy]:
+            progress(f"Loading {', '.join(loading)}")
+        time.sleep(0.25)

@@ -1,0 +1,104 @@
+"""The values that move between stages. Importing them does not import torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SAMPLE_RATE = 24_000
+Detail = Literal["auto", "low", "high"]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Medium:
+    """A picture, document or sound as the user sent it, not yet decoded."""
+
+    data: bytes
+    detail: Detail = "auto"
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Takes the place of chat messages and skips the template. Control tokens in it count."""
+
+    content: str | list[int]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One encoded picture or sound, ready to replace its placeholder in a prompt."""
+
+    placeholder: int
+    ids: np.ndarray  # [n]
+    is_row: np.ndarray  # [n]: the ids that `embeds` stands in for
+    positions: np.ndarray  # [3, n], counted from the piece's start
+    embeds: "Tensor"  # [rows, 1 + deepstack layers, hidden]
+    key: bytes  # of content, shape and processing options
+
+
+@dataclass(frozen=True)
+class PromptIds:
+    ids: np.ndarray  # [n]
+    is_row: np.ndarray  # [n]: where media stand
+    positions: np.ndarray  # [3, n]
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    data: bytes
+    logprob: float | None  # a prompt's first token has none
+    top: tuple["Token", ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Text:
+    """More text. The last chunk from an LLM has a `finish_reason` and `usage`."""
+
+    text: str
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Token, ...] = ()
+    finish_reason: str | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Audio:
+    """More sound: mono float32 samples at 24 kHz."""
+
+    samples: np.ndarray
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float
+    end: float
+    text: str
+    token_ids: tuple[int, ...]
+    avg_logprob: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
+class Heard:
+    """More of the transcript of the request's `index`-th sound."""
+
+    index: int
+    segments: tuple[Segment, ...]
+    language: str
+    duration: float
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments)

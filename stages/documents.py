@@ -1,0 +1,55 @@
+"""Reads the JSON and YAML files that people write by hand."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+from omnistage.stages.errors import ConfigError
+
+
+class Strict(BaseModel):
+    """A part of a document or request in which an unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def repeated(names: Iterable[Any]) -> list[Any]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _refuse_repeats(keys: Iterable[Any]) -> None:
+    if twice := repeated(keys):
+        raise ValueError(f"the key {twice[0]!r} appears twice")
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _refuse_repeats(key for key, _ in pairs)
+    return dict(pairs)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """Both parsers take bytes, and know byte-order marks and UTF-16 themselves."""
+    try:
+        data = path.read_bytes()
+        if path.suffix.lower() in (".yaml", ".yml"):
+            document = yaml.load(data, _YamlLoader)
+        else:
+            document = json.loads(data, object_pairs_hook=_json_object)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path}: expected a mapping of keys at the top level")
+    return document

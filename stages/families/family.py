@@ -1,0 +1,29 @@
+"""What a model family tells the runners. It holds no state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.families.encoder import Encoder
+from omnistage.stages.llm.model import Layout
+
+Modality = Literal["image", "audio"]
+REAL_WEIGHTS = "transformers, on real weights"
+RANDOM_WEIGHTS = "transformers, on a tiny random checkpoint; never run on real weights"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    model_types: tuple[str, ...]
+    checked_against: str
+    layout: Callable[[Checkpoint], Layout]
+    encoders: Mapping[Modality, type[Encoder]] = field(default_factory=dict)
+    graph: str = "vision_language"  # a file in configs/graphs
+    opt_in: tuple[str, ...] = ("listener", "talker")  # stages that a deployment must ask for
+
+
+def output_head(weights: Weights, tied: bool) -> tuple[Weights, str] | None:
+    """A head that was saved is used, as transformers does, whatever the config says."""
+    return None if tied and (weights.random or not weights.has("lm_head.weight")) else (weights, "lm_head.weight")

@@ -1,0 +1,63 @@
+"""SmolVLM and Idefics3: tiles of 512 pixels through SigLIP, into a plain Llama."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.families.encoder import Prepared, VisionEncoder
+from omnistage.stages.families.family import REAL_WEIGHTS, Family, output_head
+from omnistage.stages.llm.model import Layout
+from omnistage.stages.llm.spec import describe
+
+_MOST_TILES = 37  # six by six, and the whole picture
+
+
+class SmolVlmVision(VisionEncoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers.models.idefics3 import modeling_idefics3 as idefics3
+
+        super().__init__(checkpoint)
+        config, weights = checkpoint.config, checkpoint.weights.under("model.")
+        config.vision_config._attn_implementation = "sdpa"
+        self.placeholder = config.image_token_id
+        self._tile_rows = (
+            config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
+        ) ** 2
+        # SmolVLM2's own processor would bring in its video dependencies; for pictures the two are the same.
+        pictures = transformers.Idefics3ImageProcessor.from_pretrained(checkpoint.folder)
+        self._processor = transformers.Idefics3Processor(pictures, checkpoint.tokenizer, self._tile_rows)
+        self._tower = weights.under("vision_model.").load(idefics3.Idefics3VisionTransformer, config.vision_config)
+        self._connector = weights.under("connector.").load(idefics3.Idefics3Connector, config)
+        self.allocate(config.text_config, config.text_config.hidden_size, _MOST_TILES * self._tile_rows)
+
+    def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
+        options = {"do_image_splitting": False} if low_detail else {}
+        tiles = self._processor.image_processor([[picture]], return_tensors="pt", return_row_col_info=True, **options)
+        text = self._processor.replace_image_token(tiles, 0)
+        ids = self._processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        return Prepared({"tiles": tiles["pixel_values"][0].to(self.dtype)}, np.array(ids))
+
+    def infer(self, items: Sequence[Prepared]) -> Tensor:
+        # Every tile is resized to the full square, so none needs a padding mask.
+        features = self._tower(pixel_values=self.joined(items, "tiles")).last_hidden_state
+        return self._connector(features).flatten(0, 1)[:, None]
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    config, weights = checkpoint.config, checkpoint.weights
+    head = output_head(weights, config.tie_word_embeddings)
+    return Layout(describe(config.text_config), weights.under("model.text_model."), head)
+
+
+FAMILY = Family(
+    name="SmolVLM",
+    model_types=("idefics3", "smolvlm"),
+    checked_against=f"{REAL_WEIGHTS} (SmolVLM-256M-Instruct)",
+    layout=layout,
+    encoders={"image": SmolVlmVision},
+    opt_in=(),
+)

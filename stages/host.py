@@ -1,0 +1,203 @@
+"""The step loop that every stage runs."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from omnistage.stages.errors import BrokenRunnerError, InputError, StageError
+from omnistage.stages.messages import Cancel, Chunk, Command, End, Event, Finished, Hold, Open
+from omnistage.stages.runner import Job, Runner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Ticket:
+    job: Job
+    arrived: float = field(default_factory=time.monotonic)
+    admitted: float | None = None
+    preparing: Future[None] | None = None
+    opened: bool = False
+    seated: bool = False  # counts against the cap
+    held: bool = False
+
+
+class Host:
+    """Admits jobs between steps, up to the cap, and steps the runner on a thread of its own."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        cap: int,
+        send: Callable[[list[Event]], None],
+        on_step: Callable[[int, float], None] = lambda jobs, seconds: None,
+        side_threads: int = 2,
+    ) -> None:
+        self.runner = runner
+        self.stopped: Future[None] = Future()
+        self.step_began: float | None = None
+        self.active = self.queued = 0
+        self._cap, self._send, self._on_step = cap, send, on_step
+        self._tickets: dict[str, _Ticket] = {}
+        self._inbox: queue.SimpleQueue[Iterable[Command] | None] = queue.SimpleQueue()
+        self._outbox: list[Event] = []
+        self._side = ThreadPoolExecutor(side_threads, "prepare")
+        threading.Thread(target=self._run, name="step", daemon=True).start()
+
+    def post(self, commands: Iterable[Command]) -> None:
+        self._inbox.put(commands)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self.stopped.exception()
+
+    def _run(self) -> None:
+        try:
+            busy = False
+            while self._receive(wait=not busy):
+                self._retire()
+                self._admit()
+                self._count()
+                busy = self._step_seated()
+                busy |= self._retire()
+                self._count()
+                if self._outbox:
+                    events, self._outbox[:] = list(self._outbox), []
+                    self._send(events)
+            self.stopped.set_result(None)
+        except Exception as error:
+            log.exception("the step loop stopped")
+            self.stopped.set_exception(error)
+        finally:
+            self._side.shutdown(wait=False, cancel_futures=True)
+
+    def _count(self) -> None:
+        self.active = len(self._tickets)
+        self.queued = sum(not ticket.seated and not ticket.held for ticket in self._tickets.values())
+
+    def _receive(self, wait: bool) -> bool:
+        while wait or not self._inbox.empty():
+            commands, wait = self._inbox.get(), False
+            if commands is None:
+                return False
+            for command in commands:
+                self._obey(command)
+        return True
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Open):
+            self._tickets[command.job] = _Ticket(Job(*command, self._outbox))
+        if (ticket := self._tickets.get(command.job)) is None:
+            return  # it ended while the command was on its way
+        job = ticket.job
+        match command:
+            case Chunk(_, name, number, value):
+                chunks = job.inputs[name].chunks
+                if number != len(chunks):
+                    job.fail(StageError(f"input {name!r} got chunk {number}, expected {len(chunks)}"))
+                chunks.append(value)
+            case End(_, name):
+                job.inputs[name].ended = True
+            case Hold(_, held):
+                ticket.held = held
+            case Cancel():
+                job.ending = job.ending or "cancelled"
+
+    def _admit(self) -> None:
+        tickets = self._tickets.values()
+        if self.runner.declaration.batches:
+            # A job whose reader is behind gives up its seat, so that it holds back nobody else.
+            for ticket in tickets:
+                ticket.seated &= not (ticket.held and ticket.opened)
+        free = self._cap - sum(ticket.seated for ticket in tickets)
+        for ticket in tickets:
+            if free and not ticket.seated and not ticket.held and ticket.job.ending is None:
+                ticket.seated, free = True, free - 1
+                if ticket.admitted is None:
+                    ticket.admitted = time.monotonic()
+                    self._prepare(ticket)
+            if ticket.seated and not ticket.opened and ticket.job.ending is None:
+                self._open_if_prepared(ticket)
+
+    def _prepare(self, ticket: _Ticket) -> None:
+        if type(self.runner).prepare is not Runner.prepare:
+            ticket.preparing = self._side.submit(self.runner.prepare, ticket.job)
+            ticket.preparing.add_done_callback(lambda _: self.post(()))
+
+    def _open_if_prepared(self, ticket: _Ticket) -> None:
+        if ticket.preparing and not ticket.preparing.done():
+            return
+        try:
+            if ticket.preparing:
+                ticket.preparing.result()
+            self.runner.open(ticket.job)
+            ticket.opened = True
+        except BrokenRunnerError:
+            raise
+        except Exception as error:
+            ticket.job.fail(error)
+
+    def _step_seated(self) -> bool:
+        tickets = self._tickets.values()
+        jobs = [t.job for t in tickets if t.seated and t.opened and not t.held and t.job.ending is None]
+        if not jobs:
+            return False
+        sent, began = len(self._outbox), time.monotonic()
+        self.step_began = began
+        more = self._step(jobs)
+        self.step_began = None
+        if more or len(self._outbox) > sent:
+            self._on_step(len(jobs), time.monotonic() - began)
+        return more
+
+    def _step(self, jobs: list[Job]) -> bool:
+        sent = len(self._outbox)
+        cursors = [(job.id, stream, stream.taken) for job in jobs for stream in job.inputs.values()]
+        try:
+            return bool(self.runner.step(jobs))
+        except BrokenRunnerError:
+            raise
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].fail(error)
+                return True
+        # Find the culprit. Chunks that were taken but led to nothing are offered again.
+        answered = {event.job for event in self._outbox[sent:]}
+        for job_id, stream, taken in cursors:
+            if job_id not in answered:
+                stream.taken = taken
+        for job in jobs:
+            if job.ending is None:
+                self._step([job])
+        return True
+
+    def _retire(self) -> bool:
+        """Closes the jobs that ended, and tells whether there were any."""
+        ended = [
+            ticket
+            for ticket in self._tickets.values()
+            if ticket.job.ending and (not ticket.preparing or ticket.preparing.cancel() or ticket.preparing.done())
+        ]
+        for ticket in ended:
+            job, now = ticket.job, time.monotonic()
+            del self._tickets[job.id]
+            if ticket.opened:
+                self.runner.close(job)
+            admitted = ticket.admitted or now
+            assert job.ending is not None
+            self._outbox.append(Finished(job.id, job.ending, _portable(job), admitted - ticket.arrived, now - admitted))
+        return bool(ended)
+
+
+def _portable(job: Job) -> Exception | None:
+    """The job's error as a plain one, which holds no tensors and unpickles anywhere."""
+    if job.error is None:
+        return None
+    if isinstance(job.error, InputError):
+        return InputError(str(job.error))
+    log.error("request %s failed", job.id, exc_info=job.error)
+    return StageError(f"{type(job.error).__name__}: {job.error}")

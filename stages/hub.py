@@ -1,0 +1,41 @@
+"""Finds a model's files: in a folder, in the local cache, or on the hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from omnistage.stages.errors import ConfigError
+
+DESCRIPTION_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", "spk_dict.pt")
+
+
+def fetch(name: str, patterns: Sequence[str], needed: str) -> Path:
+    """The folder that holds `name`. A cached copy with a file like `needed` is used with no network."""
+    if (folder := Path(name).expanduser()).is_dir():
+        if not any(folder.glob(needed)):
+            raise ConfigError(f"the folder {name!r} has no {needed}")
+        return folder
+    problem = f"it has no {needed}"
+    for cached in (True, False):
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=cached))
+        except HFValidationError:
+            raise ConfigError(f"{name!r} is not a folder, a file or a hub name") from None
+        except OSError as error:
+            problem = str(error).strip().splitlines()[0]
+            continue
+        if any(folder.glob(needed)):
+            return folder
+    raise ConfigError(f"{name!r} is not a folder, and cannot be fetched from the hub: {problem}")
+
+
+def fetch_config(name: str) -> Path:
+    return fetch(name, ["config.json"], "config.json")
+
+
+def fetch_checkpoint(name: str, weights: bool = True) -> Path:
+    if weights:
+        return fetch(name, [*DESCRIPTION_FILES, "model*.safetensors"], "*.safetensors")
+    return fetch(name, DESCRIPTION_FILES, "tokenizer*")

@@ -1,0 +1,173 @@
+"""Causal attention over a paged KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnistage.stages.kernels.language import jit, power_of_two, tl
+
+PAGE = 16  # tokens in a KV block
+TILE = 64  # queries that one program of the prefill kernel serves
+MAX_SPLITS = 32
+_LOG2_E = 1.4426950408889634
+
+
+@dataclass
+class Pages:
+    """Where each token of a step lives in the cache, and what it may see. Tensors are int32."""
+
+    slots: Tensor  # [tokens]
+    lengths: Tensor  # [tokens]: how many keys it sees, its own included
+    table_starts: Tensor  # [tokens]: where its sequence's blocks begin in `tables`
+    tables: Tensor
+    runs: Sequence[int]  # the tokens of each sequence, in order
+    singles: int  # the kernels serve this many leading tokens one by one,
+    tiles: Tensor  # and the rest in tiles: pairs of first token and count
+    splits: int = 1  # programs that share a single token's keys
+
+    @cached_property
+    def views(self) -> list[tuple[slice, Tensor, Tensor | None]]:
+        """For each sequence: its tokens, the slots of its keys, and the causal mask."""
+        views, first = list[tuple[slice, Tensor, Tensor | None]](), 0
+        for count in self.runs:
+            tokens = slice(first, first + count)
+            key = torch.arange(int(self.lengths[tokens.stop - 1]), device=self.slots.device)
+            slots = self.tables[self.table_starts[first] + key // PAGE].long() * PAGE + key % PAGE
+            views.append((tokens, slots, key < self.lengths[tokens, None] if count > 1 else None))
+            first += count
+        return views
+
+
+def attend(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    """Queries are [tokens, heads, dim], and the cache is [2, slots, KV heads, dim]."""
+    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for tokens, slots, mask in pages.views:
+        keys, values = (part.index_select(0, slots).transpose(0, 1)[None] for part in cache)
+        seen = F.scaled_dot_product_attention(
+            queries[tokens].transpose(0, 1)[None], keys, values, mask, enable_gqa=True
+        )
+        out[tokens] = seen[0].transpose(0, 1)
+    return out
+
+
+@jit
+def _scan_keys(
+    query: Any, lengths: Any, start: Any, stop: Any, table: Any, keys: Any, values: Any, scale: Any,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Online softmax over keys [start, stop): the weighted values, and the log2 of the weights' sum."""
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+    for first in range(start, stop, BLOCK_KEYS):
+        key = first + tl.arange(0, BLOCK_KEYS)
+        block = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64)
+        at = (block * PAGE + key % PAGE)[:, None] * STRIDE + column
+        inside = (key < stop)[:, None] & (column < DIM)
+        scores = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)), input_precision="ieee") * scale
+        scores = tl.where(key[None, :] < lengths, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mass = mass * fade + tl.sum(weights, 1)
+        value = tl.load(values + at, inside, 0.0)
+        total = tl.dot(weights.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
+        peak = new_peak
+    mass = tl.maximum(mass, 1e-30)
+    return total / mass[:, None], peak + tl.log2(mass)
+
+
+@jit(do_not_specialize=["splits"])
+def _attend_singles(
+    queries: Any, keys: Any, values: Any, lengths: Any, table_starts: Any, tables: Any,
+    out: Any, log_masses: Any, scale: Any, splits: Any,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token's query heads that share a KV head, over one split of its keys."""
+    token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    member, column = tl.arange(0, ROWS), tl.arange(0, BLOCK_DIM)[None, :]
+    head = token * HEADS + kv_head * (HEADS // KV_HEADS) + member
+    inside = (member < HEADS // KV_HEADS)[:, None] & (column < DIM)
+    query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
+    length = tl.load(lengths + token)
+    share = tl.cdiv(tl.cdiv(length, splits), BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum(length, (split + 1) * share)
+    seen, log_mass = _scan_keys(
+        query, stop, split * share, stop, tables + tl.load(table_starts + token),
+        keys + kv_head * DIM, values + kv_head * DIM, scale,
+        KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
+    )  # fmt: skip
+    tl.store(out + (head * splits + split)[:, None] * DIM + column, seen, inside)
+    tl.store(log_masses + head * splits + split, log_mass, member < HEADS // KV_HEADS)
+
+
+@jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts: Any, log_masses: Any, out: Any, splits: Any,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(0)
+    split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_DIM)
+    log_mass = tl.load(log_masses + head * splits + split, split < splits, float("-inf"))
+    weight = tl.exp2(log_mass - tl.max(log_mass))
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    part = tl.load(parts + (head * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
+    tl.store(out + head * DIM + column, tl.sum(part * weight[:, None], 0) / tl.sum(weight), column < DIM)
+
+
+@jit
+def _attend_tiles(
+    queries: Any, keys: Any, values: Any, lengths: Any, table_starts: Any, tables: Any,
+    out: Any, tiles: Any, scale: Any,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head of a run of tokens from one sequence."""
+    head, tile = tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    at = ((first + row).to(tl.int64) * HEADS + head) * DIM + column
+    inside = (row < count) & (column < DIM)
+    length = tl.load(lengths + first)
+    stop = length + count - 1
+    kv_offset = head // (HEADS // KV_HEADS) * DIM
+    seen, _ = _scan_keys(
+        tl.load(queries + at, inside, 0.0), length + row, 0, stop, tables + tl.load(table_starts + first),
+        keys + kv_offset, values + kv_offset, scale,
+        KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
+    )  # fmt: skip
+    tl.store(out + at, seen, inside)
+
+
+def attend_triton(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    _, heads, dim = queries.shape
+    kv_heads, block_dim = cache.shape[2], max(16, power_of_two(dim))
+    # float32 tiles take twice the shared memory.
+    block_keys, stages = (64, 3) if queries.element_size() == 2 and dim <= 128 else (32, 1)
+    out = torch.empty_like(queries)
+    inputs = queries, cache[0], cache[1], pages.lengths, pages.table_starts, pages.tables
+    shape, scale = (heads, kv_heads, dim, PAGE), dim**-0.5 * _LOG2_E
+    if pages.singles:
+        rows, splits = pages.singles * heads, pages.splits
+        parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)
+        log_masses = queries.new_empty(rows, splits, dtype=torch.float32)
+        _attend_singles[(pages.singles, kv_heads, splits)](
+            *inputs, parts, log_masses, scale, splits,
+            *shape, max(16, power_of_two(heads // kv_heads)), block_dim, block_keys, num_stages=stages,
+        )  # fmt: skip
+        if splits > 1:
+            _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS)
+    if len(pages.tiles):
+        _attend_tiles[(heads, len(pages.tiles) // 2)](
+            *inputs, out, pages.tiles, scale, *shape, TILE, block_dim, block_keys, num_stages=stages
+        )
+    return out

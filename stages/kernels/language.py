@@ -1,0 +1,23 @@
+"""Triton where it is installed. Elsewhere the kernels' files must still import, for their definitions."""
+
+from typing import Any
+
+try:
+    import triton.language as tl
+    from triton import jit
+except ImportError:
+    tl = None
+
+    def jit(function: Any = None, **options: Any) -> Any:
+        return function or jit
+
+
+__all__ = ["blocks", "jit", "power_of_two", "tl"]
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

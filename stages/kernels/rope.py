@@ -1,0 +1,80 @@
+"""Per-head norm, rotary embedding and the write to the KV cache, in one pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.kernels.language import jit, power_of_two, tl
+from omnistage.stages.kernels.norm import rms_norm
+
+
+def rotate_and_store(
+    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor
+) -> Tensor:
+    """Stores keys and values at `slots`, and returns the queries as [tokens, heads, dim].
+
+    `cos` and `sin` are [tokens, dim / 2]; `gains` is [2, dim], for the query and key norms;
+    `cache` is [2, slots, KV heads, dim].
+    """
+    kv_heads, dim = cache.shape[2:]
+    heads = qkv.view(len(qkv), -1, dim)
+    turning = heads[:, :-kv_heads]
+    if gains is not None:
+        queries, keys = turning[:, :-kv_heads], turning[:, -kv_heads:]
+        turning = torch.cat([rms_norm(queries, gains[0], eps), rms_norm(keys, gains[1], eps)], 1)
+    low, high = turning.chunk(2, -1)
+    cos, sin = cos[:, None].to(qkv.dtype), sin[:, None].to(qkv.dtype)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    cache[0, slots] = turned[:, -kv_heads:]
+    cache[1, slots] = heads[:, -kv_heads:]
+    return turned[:, :-kv_heads]
+
+
+@jit
+def _rotate_and_store(
+    qkv: Any, cos: Any, sin: Any, gains: Any, eps: Any, keys: Any, values: Any, slots: Any, queries: Any,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, NORM: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    column = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (column < DIM // 2) & (head < HEADS + 2 * KV_HEADS)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + DIM // 2, inside, 0.0).to(tl.float32)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + column
+    tl.store(values + cached - KV_HEADS * DIM, low, inside & is_value)
+    tl.store(values + cached - KV_HEADS * DIM + DIM // 2, high, inside & is_value)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        gain = gains + tl.where(is_query, 0, DIM) + column
+        low *= scale * tl.load(gain, inside, 0.0).to(tl.float32)
+        high *= scale * tl.load(gain + DIM // 2, inside, 0.0).to(tl.float32)
+    c = tl.load(cos + token * (DIM // 2) + column, column < DIM // 2, 0.0)
+    s = tl.load(sin + token * (DIM // 2) + column, column < DIM // 2, 0.0)
+    low, high = low * c - high * s, high * c + low * s
+    query = queries + (token * HEADS + head) * DIM + column
+    tl.store(query, low, inside & is_query)
+    tl.store(query + DIM // 2, high, inside & is_query)
+    is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(keys + cached, low, is_key)
+    tl.store(keys + cached + DIM // 2, high, is_key)
+
+
+def rotate_and_store_triton(
+    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor
+) -> Tensor:
+    kv_heads, dim = cache.shape[2:]
+    all_heads = qkv.shape[1] // dim
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(len(qkv), heads, dim)
+    _rotate_and_store[(len(qkv), -(-all_heads // 8))](
+        qkv, cos, sin, qkv if gains is None else gains, eps, cache[0], cache[1], slots, queries,
+        heads, kv_heads, dim, 8, power_of_two(dim // 2), gains is not None, num_warps=2,
+    )  # fmt: skip
+    return queries

@@ -1,0 +1,75 @@
+"""Temperature, top-k, top-p and the draw itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.kernels.language import jit, power_of_two, tl
+
+_LARGEST_FUSED_VOCABULARY = 16384
+
+
+def draw(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
+    """One token a row. A row of `settings` is temperature, top-k, top-p and a uniform number in [0, 1).
+
+    The caller brings the randomness, so a row's token does not depend on its neighbours.
+    Tokens that tie with the last one kept are kept too. `cut=False` promises that no row cuts anything.
+    """
+    temperature, top_k, top_p, uniform = settings.split(1, -1)
+    logits = logits.float()
+    peak, best = logits.max(-1, keepdim=True)
+    weights = ((logits - peak) / temperature.clamp_min(1e-6)).exp()
+    if cut:
+        ranked = weights.sort(-1, descending=True).values
+        ranked = ranked * (ranked >= ranked.gather(1, top_k.long().clamp(1, logits.shape[1]) - 1))
+        running = ranked.cumsum(-1)
+        last_kept = (running < top_p * running[:, -1:]).sum(-1, keepdim=True)
+        last_kept = torch.where(top_p < 1, last_kept, (ranked > 0).sum(-1, keepdim=True) - 1).clamp_min(0)
+        weights = weights * (weights >= ranked.gather(1, last_kept))
+    running = weights.cumsum(-1)
+    # A parallel sum is not monotonic to the last bit, so a token with no weight is ruled out by name.
+    found, token = ((running > uniform * running[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
+    return torch.where(found & (temperature > 0), token, best)[:, 0]
+
+
+@jit
+def _floor_that_keeps(bits: Any, amounts: Any, wanted: Any) -> Any:
+    """The highest weight, as bits, such that the amounts at or above it reach `wanted`."""
+    floor = 0
+    for bit in range(30):  # weights are at most 1.0, whose bits are below 2**30
+        trial = floor | (1 << (29 - bit))
+        floor = tl.where(tl.sum(tl.where(bits >= trial, amounts, 0.0)) >= wanted, trial, floor)
+    return floor
+
+
+@jit
+def _draw(logits: Any, settings: Any, out: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, token = tl.program_id(0), tl.arange(0, BLOCK)
+    logit = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, float("-inf")).to(tl.float32)
+    temperature, top_k = tl.load(settings + row * 4), tl.load(settings + row * 4 + 1)
+    top_p, uniform = tl.load(settings + row * 4 + 2), tl.load(settings + row * 4 + 3)
+    chosen = tl.minimum(tl.argmax(logit, 0), VOCABULARY - 1)
+    if temperature > 0:
+        weight = tl.exp((logit - tl.max(logit)) / tl.maximum(temperature, 1e-6))
+        bits = weight.to(tl.int32, bitcast=True)
+        if top_k < VOCABULARY:
+            weight = tl.where(bits >= _floor_that_keeps(bits, 1.0, top_k), weight, 0.0)
+        if top_p < 1:
+            wanted = tl.maximum(top_p * tl.sum(weight), 0.5)  # the best token alone weighs 1
+            weight = tl.where(bits >= _floor_that_keeps(bits, weight, wanted), weight, 0.0)
+        passed = (tl.cumsum(weight, 0) > uniform * tl.sum(weight)) & (weight > 0)
+        first = tl.min(tl.where(passed, token, BLOCK))
+        chosen = tl.where(first < BLOCK, first, chosen)
+    tl.store(out + row, chosen)
+
+
+def draw_triton(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
+    rows, vocabulary = logits.shape
+    if vocabulary > _LARGEST_FUSED_VOCABULARY:
+        return draw(logits, settings, cut)
+    out = logits.new_empty(rows, dtype=torch.int64)
+    _draw[(rows,)](logits.contiguous(), settings.contiguous(), out, vocabulary, power_of_two(vocabulary))
+    return out

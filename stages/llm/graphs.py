@@ -1,0 +1,37 @@
+"""CUDA graphs of one function, one for each of a few batch sizes."""
+
+import bisect
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def graph_sizes(largest: int) -> list[int]:
+    """Close enough together that padding costs little."""
+    sizes = [1, 2, 4, 8, *range(16, 64, 8), *range(64, 256, 16), *range(256, largest, 64)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+class Graphs(Generic[Result]):
+    """`run(size)` must read only buffers that outlive it. A result holds until the next replay of any size."""
+
+    def __init__(self, run: Callable[[int], Result], sizes: list[int]) -> None:
+        self.sizes = sizes
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Result]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(sizes):  # the largest first, so that the others fit in its memory
+            run(size)  # compiles the kernels, which capture cannot
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                self._graphs[size] = graph, run(size)
+
+    def size_for(self, rows: int) -> int | None:
+        return self.sizes[bisect.bisect_left(self.sizes, rows)] if rows <= self.sizes[-1] else None
+
+    def replay(self, size: int) -> Result:
+        graph, result = self._graphs[size]
+        graph.replay()
+        return result

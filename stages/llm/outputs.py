@@ -1,0 +1,92 @@
+"""The output processor: the rows that requests want besides their tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.model import Model
+from omnistage.stages.llm.request import STORED_KINDS, Request, RowKind, Want
+from omnistage.stages.llm.scheduler import Span
+
+
+class Logprobs(NamedTuple):
+    tokens: Tensor  # [rows]
+    chosen: Tensor  # [rows]
+    top: Tensor  # [rows, alternatives]
+    top_tokens: Tensor
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Starts the copy. The engine waits for it when it collects the step."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def due(want: Want, span: Span[Any], sampled: bool) -> range:
+    """The positions that this step writes. The caller then moves `want.start` past them."""
+    if want.kind not in STORED_KINDS:
+        return want.overlap(span.start, span.stop)
+    return want.overlap(0, span.stop + (sampled and want.kind == "embeds"))
+
+
+@dataclass
+class Sampled:
+    """The sampler's rows in one step."""
+
+    model: Model
+    logits: Tensor
+    tokens: Tensor
+
+    @cached_property
+    def embeds(self) -> Tensor:
+        return to_host(self.model.embed(self.tokens))
+
+
+class OutputProcessor:
+    def __init__(self, model: Model, max_logits_len: int) -> None:
+        self._model, self._max_logits_len = model, max_logits_len
+
+    def rows(
+        self, want: Want, positions: range, span: Span[Request], offset: int, sampled: tuple[Sampled, int] | None
+    ) -> Iterator[tuple[RowKind, Any]]:
+        """`offset` is the span's first row in the batch; `sampled` is the sampler's result and the span's row."""
+        model, request = self._model, span.sequence
+        shift = offset - span.start
+        rows = range(positions.start + shift, positions.stop + shift)
+        if want.kind == "hidden":
+            yield want.kind, to_host(model.hidden(rows).float())
+        elif want.kind == "pooled":
+            yield want.kind, to_host(model.hidden(rows).float().sum(0) / (want.stop - want.origin))
+        elif want.kind == "tap":
+            yield want.kind, to_host(model.tapped(request.slots(positions.start, positions.stop)))
+        elif want.kind == "embeds":
+            if known := range(positions.start, min(positions.stop, span.stop)):
+                yield want.kind, to_host(self._prompt_embeds(request, known))
+            if sampled and positions.stop > span.stop:
+                yield want.kind, sampled[0].embeds[sampled[1], None]
+        elif sampled and positions.start == span.stop - 1:
+            step, row = sampled
+            yield want.kind, self._reduce(want, step.logits[row, None], step.tokens[row, None])
+        else:
+            targets = upload(request.ids[positions.start + 1 : positions.stop + 1], model.device)
+            for first in range(0, len(rows), self._max_logits_len):
+                piece = slice(first, first + self._max_logits_len)
+                yield want.kind, self._reduce(want, model.logits(rows[piece]), targets[piece])
+
+    def _prompt_embeds(self, request: Request, positions: range) -> Tensor:
+        embeds = self._model.embed(upload(request.ids[positions.start : positions.stop], self._model.device))
+        for at, rows in request.media_in(positions.start, positions.stop):
+            embeds[upload(at, embeds.device)] = upload(rows[:, 0], embeds.device, embeds.dtype)
+        return embeds
+
+    @staticmethod
+    def _reduce(want: Want, logits: Tensor, targets: Tensor) -> Tensor | Logprobs:
+        if want.kind == "logits":
+            return to_host(logits.float())
+        logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
+        chosen = logprobs.gather(1, targets[:, None])[:, 0]
+        return Logprobs(*map(to_host, (targets, chosen, *logprobs.topk(min(want.top, logits.shape[1])))))

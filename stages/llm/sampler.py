@@ -1,0 +1,104 @@
+"""Per-request seeded sampling over a batch of logits."""
+
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnistage.stages.kernels import Kernels
+from omnistage.stages.llm.batch import upload
+
+_NO_TOP_K = 2**24
+
+
+class Constraint(Protocol):
+    def allowed(self) -> np.ndarray:
+        """A bit for each token that may come next, as little-endian uint8."""
+
+    def accept(self, token: int) -> None: ...
+
+
+def uniforms(seed: int, step: int, count: int = 1) -> np.ndarray:
+    """Numbers in [0, 1) that depend on nothing else, so a recomputed or retried step draws the same."""
+    noise = hashlib.shake_128(f"{seed}/{step}".encode()).digest(4 * count)
+    return (np.frombuffer(noise, "<u4") >> 8) / 2**24
+
+
+def pick_seed(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else seed
+
+
+@dataclass
+class Policy:
+    """How one sequence picks its tokens."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    seed: int = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    seen: set[int] = field(default_factory=set)  # what the repetition penalty applies to
+    counts: Counter[int] = field(default_factory=Counter)
+    steps: int = 0
+
+    def accept(self, token: int) -> None:
+        self.steps += 1
+        self.counts[token] += 1
+        self.seen.add(token)
+        if self.constraint:
+            self.constraint.accept(token)
+
+    def settings(self, uniform: float) -> tuple[float, float, float, float]:
+        return self.temperature, self.top_k if self.top_k > 0 else _NO_TOP_K, self.top_p, uniform
+
+    def offsets(self) -> Mapping[int, float]:
+        if not (self.presence_penalty or self.frequency_penalty):
+            return self.bias
+        offsets = dict(self.bias)
+        for token, count in self.counts.items():
+            offsets[token] = offsets.get(token, 0) - self.presence_penalty - self.frequency_penalty * count
+        return offsets
+
+
+def sample(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> Tensor:
+    """One token a row, left on the device. `logits` is not changed."""
+    logits = _adjusted(logits, policies)
+    drawing = [policy for policy in policies if policy.temperature]
+    if not drawing:
+        return logits.argmax(-1)
+    settings = [policy.settings(uniforms(policy.seed, policy.steps)[0]) for policy in policies]
+    cut = any(policy.top_k > 0 or policy.top_p < 1 for policy in drawing)
+    return kernels.draw(logits, upload(settings, logits.device, torch.float32), cut)
+
+
+def _adjusted(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
+    device, width = logits.device, logits.shape[1]
+    repeats = [(row, p) for row, p in enumerate(policies) if p.repetition_penalty != 1 and p.seen]
+    offsets = {row * width + t: amount for row, p in enumerate(policies) for t, amount in p.offsets().items()}
+    masks = {row: policy.constraint.allowed() for row, policy in enumerate(policies) if policy.constraint}
+    if not (repeats or offsets or masks):
+        return logits
+    logits = logits.to(torch.float32, copy=True)
+    flat = logits.view(-1)
+    if repeats:
+        at = upload(np.concatenate([np.fromiter(p.seen, np.int64) + row * width for row, p in repeats]), device)
+        penalties = np.repeat([p.repetition_penalty for _, p in repeats], [len(p.seen) for _, p in repeats])
+        values, penalty = flat[at], upload(penalties, device, torch.float32)
+        flat[at] = torch.where(values < 0, values * penalty, values / penalty)
+    if offsets:
+        flat.index_add_(0, upload(list(offsets), device), upload(list(offsets.values()), device, torch.float32))
+    if masks:
+        rows, packed = upload(list(masks), device), upload(np.stack(list(masks.values())), device, torch.uint8)
+        bits = (packed[:, :, None] >> torch.arange(8, device=device, dtype=torch.uint8)) & 1
+        logits[rows] = logits[rows].masked_fill(bits.flatten(1)[:, :width] == 0, -torch.inf)
+    return logits

@@ -1,0 +1,145 @@
+"""Continuous batching: which positions of which sequences the next step computes."""
+
+import hashlib
+from array import array
+from collections.abc import Collection
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from omnistage.stages.kernels.attention import PAGE
+from omnistage.stages.llm.blocks import BlockPool
+
+
+class Sequence:
+    """Positions [0, computed) are in `blocks`; the inputs of [computed, length) are known."""
+
+    def __init__(self, positions: np.ndarray) -> None:
+        self.prompt_positions = positions
+        self.prompt_length = self.length = positions.shape[1]
+        self.computed = 0
+        self.blocks: list[int] = []
+        self.identities: list[int] = []  # what each position holds, for the prefix cache
+        self.shares_prefix = True
+        self.cached: int | None = None  # positions that the prefix cache gave at the first start
+        self.published = 0
+        self.position_shift = float(positions.max()) + 1 - self.prompt_length
+        self._digests: list[bytes] = []
+
+    @property
+    def reusable(self) -> int:
+        """A prefix hit must end here, at the first position whose output is wanted."""
+        return self.length - 1
+
+    def digests(self, positions: int) -> list[bytes]:
+        """One for each whole block before `positions`, covering all that precedes it too."""
+        count = min(positions, len(self.identities)) // PAGE if self.shares_prefix else 0
+        for index in range(len(self._digests), count):
+            content = array("q", self.identities[index * PAGE : (index + 1) * PAGE]).tobytes()
+            self._digests.append(hashlib.sha256((self._digests[-1] if index else b"") + content).digest())
+        return self._digests[:count]
+
+    def slots(self, start: int, stop: int) -> np.ndarray:
+        positions = np.arange(start, stop)
+        blocks = np.array(self.blocks[start // PAGE : -(-stop // PAGE)])
+        return blocks[positions // PAGE - start // PAGE] * PAGE + positions % PAGE
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Span(NamedTuple, Generic[S]):
+    sequence: S
+    start: int
+    stop: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When the cache is full the youngest is pre-empted, to be recomputed."""
+
+    def __init__(self, pool: BlockPool, max_step_tokens: int) -> None:
+        self.pool = pool
+        self.preemptions = self.cache_queries = self.cache_hits = 0
+        self._max_step_tokens = max_step_tokens
+        self._sequences: dict[S, None] = {}
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "kv_blocks": self.pool.capacity,
+            "kv_blocks_used": self.pool.capacity - self.pool.free,
+            "preemptions_total": self.preemptions,
+            "prefix_cache_queried_tokens_total": self.cache_queries,
+            "prefix_cache_hit_tokens_total": self.cache_hits,
+        }
+
+    def add(self, sequence: S) -> None:
+        self._sequences[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        self._sequences.pop(sequence, None)
+        self.reset(sequence)
+
+    def reset(self, sequence: S) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+
+    def schedule(self, active: Collection[S]) -> list[Span[S]]:
+        """Decodes come first, so that a long prompt never starves them."""
+        ready = [s for s in self._sequences if s in active and s.computed < s.length]
+        for sequence in ready:
+            if sequence.blocks:
+                self._grow(sequence, active)
+        running = [sequence for sequence in ready if sequence.blocks]
+        backlog = sum(sequence.length - sequence.computed for sequence in running)
+        for sequence in ready:
+            if not sequence.blocks:
+                if backlog >= self._max_step_tokens or not self._start(sequence, active):
+                    break
+                running.append(sequence)
+                backlog += sequence.length - sequence.computed
+        spans, budget = [], self._max_step_tokens
+        for sequence in sorted(running, key=lambda s: s.length - s.computed > 1):
+            if count := min(budget, sequence.length - sequence.computed):
+                spans.append(Span(sequence, sequence.computed, sequence.computed + count))
+                budget -= count
+        return spans
+
+    def commit(self, spans: list[Span[S]]) -> None:
+        """The step was launched, so later steps may read what it writes."""
+        for sequence, _, stop in spans:
+            sequence.computed = stop
+            if sequence.identities and stop // PAGE > sequence.published:
+                digests = sequence.digests(stop)
+                for index in range(sequence.published, len(digests)):
+                    self.pool.publish(sequence.blocks[index], digests[index])
+                sequence.published = len(digests)
+
+    def _start(self, sequence: S, active: Collection[S]) -> bool:
+        while True:
+            known = self.pool.match(sequence.digests(sequence.reusable))
+            if blocks := self.pool.acquire(known, -(-sequence.length // PAGE) - len(known)):
+                break
+            if not self._preempt([s for s in self._sequences if s not in active]):
+                return False
+        sequence.blocks, sequence.computed, sequence.published = blocks, len(known) * PAGE, len(known)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+            self.cache_queries += sequence.length
+            self.cache_hits += sequence.computed
+        return True
+
+    def _grow(self, sequence: S, active: Collection[S]) -> None:
+        while sequence.blocks and len(sequence.blocks) * PAGE < sequence.length:
+            if block := self.pool.acquire([], 1):
+                sequence.blocks += block
+            else:
+                self._preempt(sorted(self._sequences, key=lambda s: s not in active))
+
+    def _preempt(self, candidates: list[S]) -> bool:
+        """Takes the blocks of the last candidate that has any."""
+        for victim in reversed(candidates):
+            if victim.blocks:
+                self.reset(victim)
+                self.preemptions += 1
+                return True
+        return False

@@ -1,0 +1,1 @@
+"""Decoding of pictures and sound. Content decides the type, never a name."""

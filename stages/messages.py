@@ -1,0 +1,50 @@
+"""What a stage's host is told, and what it tells."""
+
+from typing import Any, Literal, NamedTuple
+
+Ending = Literal["done", "failed", "cancelled"]
+
+
+class Open(NamedTuple):
+    job: str
+    inputs: tuple[str, ...]
+    ports: frozenset[str]
+
+
+class Chunk(NamedTuple):
+    """The `number`-th delta of one input or port."""
+
+    job: str
+    stream: str
+    number: int
+    value: Any
+
+
+class End(NamedTuple):
+    job: str
+    stream: str
+
+
+class Hold(NamedTuple):
+    """The request's reader fell behind, or caught up."""
+
+    job: str
+    held: bool
+
+
+class Cancel(NamedTuple):
+    job: str
+
+
+class Finished(NamedTuple):
+    """A job's last event. Done also ends each of its ports."""
+
+    job: str
+    ending: Ending
+    error: Exception | None
+    queued_s: float
+    worked_s: float
+
+
+Command = Open | Chunk | End | Hold | Cancel
+Event = Chunk | End | Finished

@@ -1,0 +1,101 @@
+"""What a request may ask of the built-in runners, and the limits on what it may bring."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from omnistage.stages.documents import Strict
+from omnistage.stages.errors import InputError, explain
+
+RowMode = Literal["all", "generation"]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]  # 0 and -1 both mean no cut
+TopP = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
+MAX_LOGPROBS = 50
+
+
+class _SharedField(BaseModel):
+    """One runner's keys in a field that several read. The pipeline refuses keys that none reads."""
+
+    model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False)
+
+
+class Sampling(_SharedField):
+    """None leaves the choice to the checkpoint's generation config."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    seed: Seed | None = None
+    stop: list[StopString] = Field([], max_length=64)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    ignore_eos: bool = False
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+
+
+class TalkerSampling(_SharedField):
+    """None leaves the choice to the talker."""
+
+    seed: Seed | None = None
+    talker_temperature: Temperature | None = None
+    talker_top_k: TopK | None = None
+    talker_top_p: TopP | None = None
+    repetition_penalty: RepetitionPenalty = 1.05
+    cp_temperature: Temperature = 1.0
+    cp_top_k: TopK = 50
+    cp_top_p: TopP = 0.8
+    max_audio_length: PositiveInt = 4096
+    min_audio_length: int = Field(0, ge=0)
+
+
+class Style(_SharedField):
+    speed: float = Field(1.0, ge=0.25, le=4.0)
+    language: str | None = None
+    transcript_hint: str | None = None
+
+
+class LlmRequest(Strict):
+    """What the LLM gives besides text, and what shapes its reply."""
+
+    output_logits: RowMode | None = None
+    output_last_hidden_state: RowMode | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    pooling: Literal["mean", "last"] = "mean"
+    tools: list[dict[str, Any]] | None = None
+    grammar: str | None = None  # in llguidance's Lark dialect
+    forced_text: str | None = None
+
+
+class Limits(Strict):
+    """Past any of these a request is refused."""
+
+    max_body_mb: PositiveFloat = 128
+    max_pixels: PositiveInt = 120_000_000
+    max_pages: PositiveInt = 100
+    max_media: PositiveInt = 64
+    max_audio_seconds: PositiveFloat = 3600
+    max_prompt_chars: PositiveInt = 2_000_000
+    max_schema_depth: PositiveInt = 32
+    max_choices: PositiveInt = 128
+    max_rows_mb: PositiveFloat = 1024
+    max_queue: PositiveInt = 1024
+    max_request_seconds: PositiveFloat = 3600
+
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def parse_options(model: type[Options], values: Mapping[str, Any] | None) -> Options:
+    try:
+        return model.model_validate(values or {})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None

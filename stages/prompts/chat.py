@@ -1,0 +1,75 @@
+"""Chat messages to token ids. A control token that a user typed stays text."""
+
+import copy
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from omnistage.stages.chunks import Message
+from omnistage.stages.errors import InputError
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
+        """A multimodal template takes content as a list of parts, and a text-only one as a string."""
+        self._tokenizer, self._takes_parts = tokenizer, takes_parts
+        self._controls = {t.content: id for id, t in tokenizer.added_tokens_decoder.items() if t.special}
+        names = sorted(self._controls, key=len, reverse=True)
+        self._control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        # The end of one part and the start of the next could spell a control token together.
+        self._beginnings = tuple({name[:length] for name in names for length in range(1, len(name))})
+        self._guard = f"\ue000{secrets.token_hex(8)}\ue000"
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._literal = copy.deepcopy(self._backend)
+        self._literal.encode_special_tokens = True
+
+    def encode_raw(self, text: str) -> list[int]:
+        return self._backend.encode(_checked(text)).ids
+
+    def encode_literal(self, text: str) -> list[int]:
+        return self._literal.encode(_checked(text), add_special_tokens=False).ids
+
+    def encode(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise InputError("this checkpoint has no chat template; send it a raw prompt")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                self._guarded([self._shaped(message) for message in messages]),
+                tools=self._guarded(tools),
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except TemplateError as error:
+            raise InputError(f"the model's chat template refuses these messages: {error}") from None
+        if self._guard not in text:
+            return self._backend.encode(_checked(text), add_special_tokens=False).ids
+        ids = []
+        for index, part in enumerate(self._control.split(text)):
+            ids += [self._controls[part]] if index % 2 else self.encode_literal(part.replace(self._guard, ""))
+        return ids
+
+    def _shaped(self, message: Message) -> Message:
+        parts = message["content"] or [{"type": "text", "text": ""}]
+        return message | {"content": parts if self._takes_parts else "\n".join(part["text"] for part in parts)}
+
+    def _guarded(self, value: Any) -> Any:
+        """Breaks up every control token in the strings, so that only the template's own are found."""
+        if isinstance(value, str):
+            value = self._control.sub(lambda found: found[0][0] + self._guard + found[0][1:], value)
+            return value + self._guard if value.endswith(self._beginnings) else value
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        return [self._guarded(item) for item in value] if isinstance(value, list) else value
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the text has half of a UTF-16 surrogate pair, which is not a character") from None
+    return text

@@ -1,0 +1,45 @@
+"""Tokens to text as they come, holding back whatever may turn out to be a stop string."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Any, stops: Sequence[str], context: Sequence[int] = ()) -> None:
+        """`context` is the end of a raw prompt: some tokenizers drop a leading space without it."""
+        self.stopped = False
+        self.released = 0
+        self._tokenizer, self._stops = tokenizer.backend_tokenizer, stops
+        self._stream = DecodeStream(skip_special_tokens=True)
+        for token in context:
+            self._stream.step(self._tokenizer, token)
+        self._held = ""
+        self._undecoded: list[int] = []
+
+    @property
+    def decoded(self) -> int:
+        return self.released + len(self._held)
+
+    def push(self, token: int) -> str:
+        """The text that is now certain."""
+        text = self._stream.step(self._tokenizer, token)
+        self._undecoded = [*self._undecoded, token] if text is None else []
+        self._held += text or ""
+        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            self.stopped, self._held = True, self._held[: min(found)]
+            return self._release(len(self._held))
+        doubtful = (at for at in range(len(self._held)) if any(s.startswith(self._held[at:]) for s in self._stops))
+        return self._release(next(doubtful, len(self._held)))
+
+    def flush(self) -> str:
+        """The rest, with U+FFFD for a character that was cut off."""
+        if not self.stopped:
+            self._held += self._tokenizer.decode(self._undecoded, skip_special_tokens=True)
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        self.released += count
+        return text

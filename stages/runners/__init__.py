@@ -1,0 +1,1 @@
+"""The built-in runners. Each file lists its own in `RUNNERS`."""

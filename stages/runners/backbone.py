@@ -1,0 +1,228 @@
+"""`llm.backbone`: a request's prompt in; text, and the rows that were asked for, out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from pydantic import PositiveInt
+
+from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
+from omnistage.stages.chunks import PromptIds, RawPrompt
+from omnistage.stages.errors import InputError
+from omnistage.stages.families import family_of
+from omnistage.stages.llm.engine import Engine
+from omnistage.stages.llm.model import EngineSettings, Model
+from omnistage.stages.llm.request import Prompt, Request, RowKind, Want
+from omnistage.stages.llm.sampler import Policy, pick_seed
+from omnistage.stages.options import LlmRequest, Sampling, parse_options
+from omnistage.stages.prompts.assembly import assemble, with_media
+from omnistage.stages.prompts.chat import ChatTemplate
+from omnistage.stages.prompts.reply_text import ReplyText
+from omnistage.stages.prompts.vocabulary import GrammarConstraint, Script, Vocabulary
+from omnistage.stages.registry import BACKBONE
+from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
+from omnistage.stages.runners.reply import Reply
+
+
+class BackboneSettings(EngineSettings):
+    max_logits_len: PositiveInt = 256
+    system_prompt: str | None = None
+    prefix_cache: bool = True
+
+
+class Backbone(Runner):
+    declaration = Declaration(
+        name=BACKBONE,
+        kind="autoregressive",
+        ports={
+            "text": "text",
+            "prompt_ids": "text",
+            "prefill_embeds": "embeds",
+            "accept_hidden": "hidden",
+            "logits": "logits",
+            "last_hidden_state": "hidden",
+            "prompt_logprobs": "logits",
+            "pooled": "hidden",
+        },
+        inputs={
+            "prompt": Input(("text",), mandatory=True),
+            "image": Input(("embeds",)),
+            "audio": Input(("embeds",)),
+            "transcript": Input(("text",)),
+            # Edge-LLM's picture metadata. Here each encoded picture carries its own.
+            "vision": Input(("request", "image", "text", "embeds")),
+            "sampling": Input(("request",)),
+            "request": Input(("request",)),
+        },
+        batches=True,
+        sampling_keys=tuple(Sampling.model_fields),
+        request_aliases={"max_generate_length": "max_tokens", "sampling_seed": "seed"},
+        tensor_parallel=True,
+        gpu_weight=14,
+        settings=BackboneSettings,
+        download=download_checkpoint,
+    )
+
+    def __init__(self, context: StageContext) -> None:
+        checkpoint = Checkpoint(context)
+        family = family_of(checkpoint.model_type)
+        self._settings, self._limits = BackboneSettings.model_validate(context.config), context.limits
+        layout = family.layout(checkpoint)
+        self._taps_reply = layout.tap_layer == layout.spec.layers
+        self.model = Model(layout, context)
+        if context.rank:
+            return
+        self.engine = Engine(self.model, self._settings.max_logits_len)
+        self._tokenizer = checkpoint.tokenizer
+        self._template = ChatTemplate(self._tokenizer, takes_parts=bool(family.encoders))
+        self._defaults = checkpoint.json("generation_config.json")
+        ends = np.atleast_1d(self._defaults.get("eos_token_id")).tolist()
+        self._end_tokens = [token for token in (*ends, self._tokenizer.eos_token_id) if token is not None]
+        self._vocabulary = Vocabulary(self._tokenizer, self.model.spec.vocabulary, set(self._end_tokens))
+        self._prompt_tokens = self._generated_tokens = 0
+        if self._settings.system_prompt:
+            self._cache_system_prompt()
+
+    def follow(self) -> None:
+        self.model.follow()
+
+    def prepare(self, job: Job) -> None:
+        sampling = parse_options(Sampling, job.value("sampling"))
+        options = parse_options(LlmRequest, job.value("request"))
+        prompt = self._prompt(job, options)
+        self._check_tokens("logit_bias", list(sampling.logit_bias))
+        self._check_tokens("stop_token_ids", sampling.stop_token_ids)
+        policy = self._policy(sampling, prompt)
+        if options.forced_text is not None:
+            script = [*self._template.encode_literal(options.forced_text), self._end_tokens[-1]]
+            policy.constraint = Script(self._vocabulary, script)
+            sampling = sampling.model_copy(update={"max_tokens": len(script)})
+        elif options.grammar:
+            policy.constraint = GrammarConstraint(self._vocabulary, options.grammar)
+        if options.logprobs is not None or options.prompt_logprobs is not None:
+            self._vocabulary.load()
+        max_tokens = self._max_tokens(len(prompt.ids), sampling.max_tokens)
+        context = prompt.ids[-8:] if isinstance(job.value("prompt"), RawPrompt) else []
+        stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)}
+        reply = Reply(job, ReplyText(self._tokenizer, sampling.stop, context), stop_tokens, self._vocabulary)
+        reply.request = Request(prompt, policy, max_tokens, self._wants(job, options, prompt, max_tokens), reply)
+        reply.request.shares_prefix = self._settings.prefix_cache
+        job.state = reply
+
+    def open(self, job: Job) -> None:
+        reply: Reply = job.state
+        request = reply.request
+        if "prompt_ids" in job.ports:
+            job.emit(
+                "prompt_ids",
+                PromptIds(np.array(request.ids), np.array(request.identities) < 0, request.prompt_positions),
+            )
+        if "prompt_logprobs" in job.ports:
+            job.emit("prompt_logprobs", (reply.token(request.ids[0], None),))
+        self.engine.add(request)
+
+    def step(self, jobs: list[Job]) -> bool:
+        return self.engine.step({job.state.request for job in jobs})
+
+    def close(self, job: Job) -> None:
+        request, job.state = job.state.request, None
+        self.engine.remove(request)
+        request.listener = lambda update: None  # the cycle would keep its media until a collection
+        self._prompt_tokens += request.prompt_length
+        self._generated_tokens += len(request.ids) - request.prompt_length
+
+    def metrics(self) -> Mapping[str, float]:
+        tokens = {"prompt_tokens_total": self._prompt_tokens, "generated_tokens_total": self._generated_tokens}
+        return self.engine.scheduler.metrics() | tokens
+
+    def _prompt(self, job: Job, options: LlmRequest) -> Prompt:
+        source = job.value("prompt")
+        media = {kind: job.value(kind, []) for kind in ("image", "audio")}
+        if not isinstance(source, RawPrompt):
+            if self._settings.system_prompt and source[0]["role"] != "system":
+                source = [{"role": "system", "content": self._settings.system_prompt}, *source]
+            ids = self._template.encode(with_media(source, media, job.value("transcript", [])), options.tools)
+        elif "transcript" in job.inputs:
+            raise InputError("this model cannot hear, so a raw prompt has no place for audio; send messages")
+        elif isinstance(source.content, str):
+            ids = self._template.encode_raw(source.content)
+        else:
+            ids = source.content
+        if not ids:
+            raise InputError("the prompt is empty")
+        self._check_tokens("the prompt", ids)
+        return assemble(ids, [piece for encoded in media.values() for pages in encoded for piece in pages])
+
+    def _check_tokens(self, where: str, tokens: list[int]) -> None:
+        size = self.model.spec.vocabulary
+        if outside := [token for token in tokens if not 0 <= token < size]:
+            raise InputError(f"{where} has token {outside[0]}, but the vocabulary has ids 0 to {size - 1}")
+
+    def _max_tokens(self, prompt_tokens: int, asked: int | None) -> int:
+        longest = self.model.max_length
+        if prompt_tokens + (1 if asked is None else asked) > longest:
+            more = "a reply" if asked is None else f"max_tokens {asked}"
+            raise InputError(f"the prompt's {prompt_tokens} tokens and {more} pass max_model_len, which is {longest}")
+        return longest - prompt_tokens if asked is None else asked
+
+    def _policy(self, sampling: Sampling, prompt: Prompt) -> Policy:
+        """What the request leaves open comes from the checkpoint, as in transformers."""
+        asks_to_draw = any(value is not None for value in (sampling.seed, sampling.top_k, sampling.top_p))
+        draws = self._defaults.get("do_sample", False)
+        chosen = {"temperature": float(draws or asks_to_draw)}
+        chosen |= {
+            key: self._defaults[key] for key in ("temperature", "top_k", "top_p") if draws and key in self._defaults
+        }
+        chosen |= sampling.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True)
+        return Policy(
+            temperature=chosen["temperature"],
+            top_k=int(chosen.get("top_k") or 0),
+            top_p=chosen.get("top_p", 1.0),
+            seed=pick_seed(sampling.seed),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=self._defaults.get("repetition_penalty", 1.0),
+            bias=sampling.logit_bias,
+            seen=set(prompt.ids),
+        )
+
+    def _wants(self, job: Job, options: LlmRequest, prompt: Prompt, max_tokens: int) -> list[Want]:
+        length, spec = len(prompt.ids), self.model.spec
+        end = length + max(0, max_tokens - 1)
+        generation = Want("logprobs", length - 1, length - 1 + max_tokens)
+        wants, size = list[Want](), 0
+        rows: list[tuple[str, RowKind, str | None, int]] = [
+            ("logits", "logits", options.output_logits, spec.vocabulary),
+            ("last_hidden_state", "hidden", options.output_last_hidden_state, spec.hidden),
+        ]
+        for port, kind, mode, width in rows:
+            if port in job.ports:
+                wants.append(Want(kind, 0, end) if mode == "all" else replace(generation, kind=kind))
+                size += (wants[-1].stop - wants[-1].start) * width * 4
+        if size > self._limits.max_rows_mb * 2**20:
+            raise InputError(
+                f"the rows could take {size / 2**20:.1f} MB, and max_rows_mb is {self._limits.max_rows_mb:g}: "
+                "lower max_tokens or shorten the prompt"
+            )
+        if options.logprobs is not None:
+            wants.append(replace(generation, top=options.logprobs))
+        by_port = {
+            "prompt_logprobs": Want("prompt_logprobs", 0, length - 1, options.prompt_logprobs or 0),
+            "pooled": Want("pooled", 0 if options.pooling == "mean" else length - 1, length),
+            "accept_hidden": Want("tap", 0, end if self._taps_reply else length),
+            "prefill_embeds": Want("embeds", 0),
+        }
+        return wants + [want for port, want in by_port.items() if port in job.ports]
+
+    def _cache_system_prompt(self) -> None:
+        job = Job("system prompt", ("prompt", "sampling"), (), [])
+        job.inputs["prompt"].chunks.append([{"role": "user", "content": ""}])
+        job.inputs["sampling"].chunks.append({"max_tokens": 0})
+        self.prepare(job)
+        self.open(job)
+        while job.ending is None:
+            self.step([job])
+        self.close(job)
+
+
+RUNNERS = [Backbone]

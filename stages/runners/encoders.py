@@ -1,0 +1,147 @@
+"""`encoder.vision` and `encoder.audio`: a request's media in, prompt pieces out, batched across requests."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from pydantic import BaseModel, NonNegativeFloat
+
+from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
+from omnistage.stages.chunks import Medium, Piece
+from omnistage.stages.errors import InputError
+from omnistage.stages.families import create_encoder
+from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.family import Modality
+from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
+
+
+class EncoderSettings(BaseModel):
+    cache_mb: NonNegativeFloat = 512
+
+
+@dataclass
+class _Work:
+    """One medium: its pages that are done, and those to come."""
+
+    key: bytes
+    pieces: list[Piece] = field(default_factory=list)
+    pending: list[Prepared] = field(default_factory=list)
+
+
+class _PieceCache:
+    """Drops the least recently used medium once it holds more than `limit` bytes."""
+
+    def __init__(self, limit: float) -> None:
+        self.size = self.hits = self.queries = 0
+        self._limit = limit
+        self._entries: OrderedDict[bytes, list[Piece]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> list[Piece] | None:
+        with self._lock:
+            self.queries += 1
+            if key in self._entries:
+                self.hits += 1
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: bytes, pieces: list[Piece]) -> None:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = pieces
+                self.size += sum(piece.embeds.nbytes for piece in pieces)
+            while self.size > self._limit:
+                self.size -= sum(piece.embeds.nbytes for piece in self._entries.popitem(last=False)[1])
+
+
+class _EncoderRunner(Runner):
+    modality: ClassVar[Modality]
+
+    def __init__(self, context: StageContext) -> None:
+        self.encoder = create_encoder(Checkpoint(context), self.modality)
+        self._cache = _PieceCache(EncoderSettings.model_validate(context.config).cache_mb * 2**20)
+        # Past this a larger batch is no faster, and only delays the first request in it.
+        self._step_rows = min(self.encoder.capacity, 4096 if context.device == "cuda" else 256)
+        if context.device == "cuda":
+            self.encoder.warm_up()
+
+    def prepare(self, job: Job) -> None:
+        job.state, tokens = [], 0
+        for number, medium in enumerate(job.value(self.modality), 1):
+            try:
+                work, tokens = self._look_up_or_preprocess(medium, tokens)
+            except InputError as error:
+                raise InputError(f"{self.modality} {number}: {error}") from None
+            job.state.append(work)
+
+    def _look_up_or_preprocess(self, medium: Medium, tokens: int) -> tuple[_Work, int]:
+        work = _Work(hashlib.sha256(medium.data).digest() + f"{self.modality}/{medium.detail}".encode())
+        if cached := self._cache.get(work.key):
+            work.pieces = cached
+            return work, tokens + sum(len(piece.ids) for piece in cached)
+        for item in self.encoder.preprocess(medium):
+            work.pending.append(item)
+            if (tokens := tokens + len(item.ids)) > self.encoder.max_positions:
+                raise InputError(f"with it the media pass the model's {self.encoder.max_positions} positions")
+        return work, tokens
+
+    def step(self, jobs: list[Job]) -> bool:
+        # Each job's first page, then each job's second: a long document does not hold up a snapshot.
+        queues = [[(work, page) for work in job.state for page in range(len(work.pending))] for job in jobs]
+        turns = sorted(((turn, entry) for queue in queues for turn, entry in enumerate(queue)), key=lambda t: t[0])
+        batch, rows = list[tuple[_Work, int]](), 0
+        for _, (work, page) in turns:
+            rows += self.encoder.rows(work.pending[page])
+            if batch and rows > self._step_rows:
+                break
+            batch.append((work, page))
+        if batch:
+            keys = [work.key + b"/%d" % (len(work.pieces) + page) for work, page in batch]
+            pieces = self.encoder.encode([work.pending[page] for work, page in batch], keys)
+            for (work, _), piece in zip(batch, pieces):
+                work.pieces.append(piece)
+                del work.pending[0]
+                if not work.pending:
+                    self._cache.put(work.key, work.pieces)
+        for job in jobs:
+            if not any(work.pending for work in job.state):
+                job.emit("embeds", [work.pieces for work in job.state])
+                job.finish()
+        return True
+
+    def metrics(self) -> Mapping[str, float]:
+        cache = self._cache
+        return dict(self.encoder.metrics) | {
+            "encoder_cache_bytes": cache.size,
+            "encoder_cache_queries_total": cache.queries,
+            "encoder_cache_hits_total": cache.hits,
+        }
+
+
+def _declare(name: str, modality: Modality) -> Declaration:
+    return Declaration(
+        name=name,
+        kind="engine",
+        ports={"embeds": "embeds"},
+        inputs={modality: Input((modality,), mandatory=True)},
+        batches=True,
+        gpu_weight=1.5,
+        settings=EncoderSettings,
+        download=download_checkpoint,
+    )
+
+
+class VisionRunner(_EncoderRunner):
+    modality = "image"
+    declaration = _declare("encoder.vision", "image")
+
+
+class AudioRunner(_EncoderRunner):
+    modality = "audio"
+    declaration = _declare("encoder.audio", "audio")
+
+
+RUNNERS = [VisionRunner, AudioRunner]

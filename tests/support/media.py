@@ -1,0 +1,54 @@
+"""Real photographs, and real speech to and from text."""
+
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+
+from omnistage.stages.chunks import SAMPLE_RATE, Text
+from omnistage.stages.media.sound import resample
+from omnistage.stages.runner import StageContext
+from support.harness import run_one
+
+CAT, COFFEE, ASTRONAUT = (Path(skimage.data.data_dir) / f"{name}.png" for name in ("chelsea", "coffee", "astronaut"))
+
+
+@functools.cache
+def piper():
+    from omnistage.stages.runners.piper import PiperTalker
+
+    return PiperTalker(StageContext(stage="talker", model="", threads=2))
+
+
+@functools.cache
+def spoken(text):
+    """Samples at 24 kHz."""
+    return np.concatenate([chunk.samples for chunk in run_one(piper(), {"text": Text(text)}, ["audio"])["audio"]])
+
+
+@functools.cache
+def _whisper():
+    import transformers
+
+    from omnistage.stages.hub import fetch_checkpoint
+
+    folder = fetch_checkpoint("openai/whisper-tiny")
+    return (
+        transformers.WhisperProcessor.from_pretrained(folder),
+        transformers.WhisperForConditionalGeneration.from_pretrained(folder),
+    )
+
+
+def transcribe(samples, rate=SAMPLE_RATE):
+    """transformers' own whisper-tiny, on up to 30 s."""
+    processor, model = _whisper()
+    features = processor(resample(samples, rate, 16000), sampling_rate=16000, return_tensors="pt").input_features
+    return processor.batch_decode(model.generate(features, language="en"), skip_special_tokens=True)[0]
+
+
+def share_heard(said, heard):
+    """The share of the main words of `said` that are in `heard`."""
+    main, found = (set(re.findall(r"[a-z]{3,}", text.lower())) for text in (said, heard))
+    return len(main & found) / len(main)
