@@ -12,6 +12,7 @@ from omnistage.cluster.dispatcher import Dispatcher, terminal
 from omnistage.cluster.flow import Flow, Output
 from omnistage.stages.chunks import SAMPLE_RATE, Audio, Medium, Message, PromptIds, RawPrompt, Text, Token, Usage
 from omnistage.stages.graph import Graph
+from omnistage.stages.media.encoding import pcm16
 
 _PORTS_OF_OPTIONS = {
     "output_logits": "logits",
@@ -81,10 +82,6 @@ class Reply:
         with wave.open(os.fspath(path), "wb") as file:
             file.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
             file.writeframes(pcm16(self.audio))
-
-
-def pcm16(samples: np.ndarray) -> bytes:
-    return (samples.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
 
 
 def gather(query: Query, outputs: Sequence[Output]) -> Reply:

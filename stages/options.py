@@ -60,6 +60,7 @@ class Style(_SharedField):
     speed: float = Field(1.0, ge=0.25, le=4.0)
     language: str | None = None
     transcript_hint: str | None = None
+    transcript_temperature: float = Field(0, ge=0, le=1)
 
 
 class LlmRequest(Strict):
@@ -84,8 +85,11 @@ class Limits(Strict):
     max_media: PositiveInt = 64
     max_audio_seconds: PositiveFloat = 3600
     max_prompt_chars: PositiveInt = 2_000_000
-    max_schema_depth: PositiveInt = 32
+    max_speech_chars: PositiveInt = 50_000
+    max_schema_depth: PositiveInt = 64
     max_choices: PositiveInt = 128
+    max_inputs: PositiveInt = 2048
+    max_download_seconds: PositiveFloat = 30
     max_rows_mb: PositiveFloat = 1024
     max_queue: PositiveInt = 1024
     max_request_seconds: PositiveFloat = 3600

@@ -1,30 +1,63 @@
 """The routes, put together."""
 
-import time
-from typing import Any
+from importlib.resources import files
 
-from fastapi import FastAPI
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
 
-from omnistage.cluster.api import chat
+from omnistage.cluster.api import catalog, chat, completions, embeddings, generate, replies, speech, transcriptions
+from omnistage.cluster.api.errors import as_api_error
+from omnistage.cluster.api.gate import Gate
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher
 
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
 
 def create_app(dispatcher: Dispatcher, settings: ServerSettings, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="omnistage")
-    app.state.dispatcher = dispatcher
-    app.include_router(chat.router)
-    created = int(time.time())
+    app = FastAPI(
+        title="omnistage",
+        summary="An OpenAI-compatible API for models that see, hear and speak.",
+        version="1",
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+    )
+    # The gate checks the key before a body is read. This only makes /docs ask for it.
+    security = [Depends(HTTPBearer(auto_error=False))] if api_key else []
+    for routes in (chat, speech, transcriptions, completions, embeddings, generate, catalog):
+        app.include_router(routes.router, dependencies=security, responses=replies.FAILURES)
+    app.add_middleware(Gate, dispatcher, settings, api_key)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
 
-    @app.get("/health")
+    @app.get("/health", responses={status: {"model": replies.Health} for status in (200, 503)})
     async def health() -> JSONResponse:
+        """200 only when every stage is ready."""
         stages = dispatcher.health()
         return JSONResponse({"stages": stages}, 200 if all(stages.values()) else 503)
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        model = {"id": dispatcher.service.model_name, "object": "model", "created": created, "owned_by": "omnistage"}
-        return {"object": "list", "data": [model]}
+    page = files(__package__).joinpath("playground.html").read_bytes()
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> HTMLResponse:
+        return HTMLResponse(page, headers={"content-security-policy": _PAGE_POLICY})
 
     return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()

@@ -1,56 +1,122 @@
-"""`/v1/chat/completions`, streamed."""
+"""`/v1/chat/completions`."""
 
-import base64
-import json
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Literal
 
-from fastapi import APIRouter, Request
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Response
+from pydantic import Field
 
-from omnistage.cluster.query import Query, pcm16
-from omnistage.stages.chunks import Medium, Text
+from omnistage.cluster.api import replies
+from omnistage.cluster.api.bodies import Body, Count, Streamable, Voice
+from omnistage.cluster.api.chat_choice import ChatChoice
+from omnistage.cluster.api.choices import respond
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.exchange import Current
+from omnistage.cluster.api.grammar import ResponseFormat, SchemaFormat, Tool, ToolChoice, answer_rule, tools_grammar
+from omnistage.cluster.api.messages import Messages, convert, load_media
+from omnistage.cluster.api.sound import SoundOut
+from omnistage.cluster.api.wire import JsonRoute
+from omnistage.cluster.query import Query
+from omnistage.stages.chunks import Message
+from omnistage.stages.options import MAX_LOGPROBS, Limits
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
+_LABEL = "A label, with no effect on the reply."
 
 
-@router.post("/v1/chat/completions")
-async def chat(request: Request) -> StreamingResponse:
-    body = await request.json()
-    images, messages = [], []
-    for message in body.pop("messages"):
-        parts = []
-        for part in message["content"]:
-            if part["type"] == "image_url":
-                images.append(Medium(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
-                part = {"type": "image"}
-            parts.append(part)
-        messages.append({"role": message["role"], "content": parts})
-    speak = "audio" in body.pop("modalities", ())
-    voice = body.pop("audio", {}).get("voice")
-    sampling = {key: value for key, value in body.items() if key not in ("model", "stream", "stream_options")}
-    query = Query(messages=messages, images=images, sampling=sampling, speak=speak, voice=voice)
-    flow = query.start(request.app.state.dispatcher)
+class AudioOptions(Body):
+    voice: Voice | None = None
+    format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
 
-    async def events() -> AsyncIterator[str]:
-        with flow:
-            pending = ""
-            async for _, chunk in flow:
-                delta: dict[str, Any]
-                if isinstance(chunk, Text):
-                    delta = {"content": chunk.text}
-                else:
-                    delta = {"audio": {"data": base64.b64encode(pcm16(chunk.samples)).decode()}}
-                pending += f"data: {json.dumps({'choices': [{'index': 0, 'delta': delta}]})}\n\n"
-                if isinstance(chunk, Text) and chunk.usage:
-                    usage = {
-                        "prompt_tokens": chunk.usage.prompt_tokens,
-                        "completion_tokens": chunk.usage.completion_tokens,
-                    }
-                    pending += f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n"
-                if not flow.has_unread:
-                    yield pending
-                    pending = ""
-        yield "data: [DONE]\n\n"
+    def writer(self) -> SoundOut:
+        return SoundOut("pcm" if self.format == "pcm16" else self.format)
 
-    return StreamingResponse(events(), media_type="text/event-stream")
+
+class ChatRequest(Streamable):
+    """Any further key goes to the stages as a sampling key, and is refused if none of them reads it."""
+
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1)
+    audio: AudioOptions | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] | None = Field(None, max_length=512)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, str] | None = Field(None, description=_LABEL)
+    safety_identifier: str | None = Field(None, description=_LABEL)
+    prompt_cache_key: str | None = Field(None, description=_LABEL)
+
+
+@router.post("/v1/chat/completions", responses=replies.whole_or_streamed(replies.ChatCompletion))
+async def create_chat_completion(body: ChatRequest, exchange: Current) -> Response:
+    """Text, pictures, documents and sound in; text, tool calls and speech out."""
+    exchange.check_model(body.model)
+    exchange.check_choices(body.n)
+    body.check_stream_options()
+    if body.max_completion_tokens is not None:
+        if body.max_tokens not in (None, body.max_completion_tokens):
+            raise ApiError("max_tokens and max_completion_tokens differ; send one of them", "max_tokens")
+        body.max_tokens = body.max_completion_tokens
+    llm = _llm_options(body, exchange.limits)
+    audio = _audio_options(body, "tools" in llm)
+    messages, sources = convert(body.messages)
+    _describe_format(body.response_format, messages)
+    images, sounds = await load_media(sources, exchange)
+    flows = [
+        exchange.ask(
+            Query(
+                messages=messages,
+                images=images,
+                audio=sounds,
+                sampling=body.sampling(choice),
+                llm=llm,
+                speak=audio is not None,
+                voice=audio.voice if audio else None,
+            )
+        )
+        for choice in range(body.n)
+    ]
+    choices = [ChatChoice(audio.writer() if audio else None, "tools" in llm, body.logprobs) for _ in flows]
+    head = {"id": f"chatcmpl-{exchange.id}", "object": "chat.completion.chunk" if body.stream else "chat.completion"}
+    return await respond(exchange, body, head, flows, choices)
+
+
+def _llm_options(body: ChatRequest, limits: Limits) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if body.logprobs:
+        options["logprobs"] = body.top_logprobs or 0
+    elif body.top_logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    answer = answer_rule(body.response_format, limits.max_schema_depth)
+    if body.tools and body.tool_choice != "none":
+        options["tools"] = [tool.model_dump(exclude_unset=True) for tool in body.tools]
+        options["grammar"] = tools_grammar(
+            body.tools, body.tool_choice, body.parallel_tool_calls, answer, limits.max_schema_depth
+        )
+    elif body.tool_choice not in ("none", "auto"):
+        raise ApiError("tool_choice asks for a call, but the request has no tools", "tool_choice")
+    elif answer:
+        options["grammar"] = f"start: {answer}"
+    if "grammar" in options and body.ignore_eos:
+        raise ApiError("ignore_eos cannot go with tools or response_format, which end the reply", "ignore_eos")
+    return options
+
+
+def _audio_options(body: ChatRequest, with_tools: bool) -> AudioOptions | None:
+    if "audio" not in body.modalities:
+        if body.audio:
+            raise ApiError("audio is set, but modalities does not have 'audio'", "audio")
+        return None
+    if with_tools:
+        raise ApiError("tools cannot go with a spoken reply: the talker would read the calls aloud", "tools")
+    return body.audio or AudioOptions()
+
+
+def _describe_format(format: ResponseFormat | None, messages: list[Message]) -> None:
+    """The grammar shows the model a schema's keys, but not what the format is for."""
+    if isinstance(format, SchemaFormat) and format.json_schema.description:
+        messages[-1]["content"].append({"type": "text", "text": f"\n\n{format.json_schema.description}"})

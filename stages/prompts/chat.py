@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 
 from omnistage.stages.chunks import Message
 from omnistage.stages.errors import InputError
+from omnistage.stages.prompts.tools import spell_out_tools
 
 
 class ChatTemplate:
@@ -37,10 +38,11 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
         if not self._tokenizer.chat_template:
             raise InputError("this checkpoint has no chat template; send it a raw prompt")
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            messages = spell_out_tools(messages, tools)
         try:
             text = self._tokenizer.apply_chat_template(
                 self._guarded([self._shaped(message) for message in messages]),
-                tools=self._guarded(tools),
                 add_generation_prompt=True,
                 tokenize=False,
             )

@@ -52,7 +52,7 @@ class WhisperListener(Runner):
         ports={"transcripts": "text", "segments": "text"},
         inputs={"audio": Input(("audio",), mandatory=True), "style": Input(("request",))},
         batches=True,
-        style_fields=("language", "transcript_hint"),
+        style_fields=("language", "transcript_hint", "transcript_temperature"),
         gpu_weight=1,
         settings=WhisperSettings,
         download=fetch_whisper,
@@ -147,6 +147,8 @@ class WhisperListener(Runner):
             ids = self._processor.tokenizer(f" {hint.strip()}", add_special_tokens=False, split_special_tokens=True)
             text_ids = [token for token in ids.input_ids if token < config.eos_token_id]
             options["prompt_ids"] = torch.tensor([config.prev_sot_token_id, *text_ids[-200:]], device=model.device)
+        if state.style.transcript_temperature:
+            options["temperature"] = state.style.transcript_temperature
         result = model.generate(
             encoder_outputs=encoded,
             return_timestamps=True,

@@ -1,0 +1,92 @@
+"""What the routes' request bodies have in common."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from omnistage.cluster.api.errors import ApiError
+from omnistage.stages.options import Seed, StopString, Temperature, TokenId, TopK, TopP
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(min_length=1)]
+NonEmpty = Annotated[str, Field(min_length=1)]
+Prompts = NonEmpty | TokenIds | Annotated[list[NonEmpty | TokenIds], Field(min_length=1)]
+
+
+class Body(BaseModel):
+    """An unknown key is refused, and null means the same as absent."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+class VoiceId(Body):
+    id: NonEmpty
+
+
+Voice = Annotated[
+    NonEmpty,
+    BeforeValidator(
+        lambda voice: voice["id"] if isinstance(voice, dict) and set(voice) == {"id"} else voice,
+        json_schema_input_type=NonEmpty | VoiceId,
+    ),
+]
+Stops = Annotated[
+    list[StopString],
+    BeforeValidator(
+        lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=StopString | list[StopString]
+    ),
+]
+
+
+class Sampled(Body):
+    """Any further key goes to the stages as a sampling key, and is refused if none of them reads it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    seed: Seed | None = None
+    stop: Stops | None = None
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
+
+    def sampling(self, choice: int = 0) -> dict[str, Any]:
+        """Each choice of a seeded request draws from a seed of its own."""
+        keys = {key: value for key in Sampled.model_fields if (value := getattr(self, key)) is not None}
+        if choice and self.seed is not None:
+            keys["seed"] = (self.seed + choice) % 2**64
+        return (self.model_extra or {}) | keys
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_timeline: bool = Field(False, description="Adds each stage's times to a last chunk that has no choices.")
+    include_obfuscation: Literal[False] = False
+
+
+class Streamable(Sampled):
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = Field(None, description="A label, with no effect on the reply.")
+
+    def check_stream_options(self) -> None:
+        if self.stream_options.include_timeline and not self.stream:
+            raise ApiError("stream_options.include_timeline needs stream to be true", "stream_options")
+
+
+def each_prompt(prompts: Any) -> Sequence[str | list[int]]:
+    return [prompts] if isinstance(prompts, str) or isinstance(prompts[0], int) else prompts

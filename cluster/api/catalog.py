@@ -1,0 +1,28 @@
+"""What this server has: its model and its voices."""
+
+import time
+
+from fastapi import APIRouter
+
+from omnistage.cluster.api.exchange import Current
+from omnistage.cluster.api.replies import Model, Models, Voices
+
+router = APIRouter()
+_STARTED = int(time.time())
+
+
+@router.get("/v1/models")
+async def list_models(exchange: Current) -> Models:
+    return Models(data=[Model(id=exchange.model, created=_STARTED)])
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, exchange: Current) -> Model:
+    exchange.check_model(model)
+    return Model(id=exchange.model, created=_STARTED)
+
+
+@router.get("/v1/audio/voices")
+async def list_voices(exchange: Current) -> Voices:
+    """OpenAI's voice names are accepted too, and each stands for one of these."""
+    return Voices(voices=exchange.dispatcher.voices())

@@ -1,0 +1,89 @@
+"""One choice of a chat completion: its text, tool calls, logprobs and speech."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from omnistage.cluster.api.choices import logprob_of
+from omnistage.cluster.api.messages import audio_id
+from omnistage.cluster.api.sound import SoundOut
+from omnistage.stages.chunks import Audio, Text, Token, Usage
+from omnistage.stages.prompts.tools import CallPiece, CallReader
+
+_AUDIO_ID_LIFE_S = 365 * 24 * 3600  # an id never expires, but clients want a date
+
+
+class ChatChoice:
+    def __init__(self, sound: SoundOut | None, with_tools: bool, with_logprobs: bool) -> None:
+        self.usage = Usage(0, 0, 0)
+        self._sound, self._with_logprobs = sound, with_logprobs
+        self._calls = CallReader() if with_tools else None
+        self._begun = False
+        self._transcript = ""
+        self._reason = "stop"
+
+    async def deltas(self, values: Sequence[Any], last: bool) -> list[dict[str, Any]]:
+        first = not self._begun
+        delta, logprobs = await self._read(values, last)
+        deltas: list[dict[str, Any]] = [{"delta": delta, "logprobs": logprobs, "finish_reason": None}] if delta else []
+        if first and (logprobs or "tool_calls" in delta):
+            # The stock client's stream helper counts the lists in a choice's first chunk twice.
+            deltas.insert(0, {"delta": {"role": delta.pop("role")}, "logprobs": None, "finish_reason": None})
+        if last:
+            deltas.append({"delta": {}, "logprobs": None, "finish_reason": self._finish_reason()})
+        return deltas
+
+    async def whole(self, values: Sequence[Any]) -> dict[str, Any]:
+        message, logprobs = await self._read(values, last=True)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        message = {"content": None, "refusal": None} | message
+        if self._sound:
+            message["audio"] = {"data": "", "transcript": ""} | message["audio"]
+        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish_reason()}
+
+    async def _read(self, values: Sequence[Any], last: bool) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        delta: dict[str, Any] = {} if self._begun else {"role": "assistant"}
+        self._begun = True
+        texts = [value for value in values if isinstance(value, Text)]
+        content = "".join([chunk.text for chunk in texts])
+        if texts and texts[-1].usage:
+            self.usage, self._reason = texts[-1].usage, texts[-1].finish_reason or "stop"
+        if self._calls:
+            content, pieces = self._calls.push(content, last)
+            if pieces:
+                delta["tool_calls"] = [_call(piece) for piece in pieces]
+        if content or (texts and "tool_calls" not in delta):
+            delta["content"] = content
+        if self._sound and (audio := await self._audio(self._sound, values, content, last)):
+            delta["audio"] = audio
+        if not (self._with_logprobs and texts):
+            return delta, None
+        tokens = [token for chunk in texts for token in chunk.logprobs]
+        entries = [_logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]} for token in tokens]
+        return delta, {"content": entries, "refusal": None}
+
+    async def _audio(self, sound: SoundOut, values: Sequence[Any], content: str, last: bool) -> dict[str, Any]:
+        audio: dict[str, Any] = {"transcript": content} if content else {}
+        self._transcript += content
+        samples = [value.samples for value in values if isinstance(value, Audio)]
+        if (samples or last) and (data := await sound.write_base64(samples, last)):
+            audio["data"] = data
+        if last:
+            audio |= {"id": audio_id(self._transcript), "expires_at": int(time.time()) + _AUDIO_ID_LIFE_S}
+        return audio
+
+    def _finish_reason(self) -> str:
+        return "tool_calls" if self._reason == "stop" and self._calls and self._calls.calls else self._reason
+
+
+def _call(piece: CallPiece) -> dict[str, Any]:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"index": piece.index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _logprob(token: Token) -> dict[str, Any]:
+    return {"token": token.text, "logprob": logprob_of(token), "bytes": list(token.data)}

@@ -1,0 +1,114 @@
+"""One HTTP request's flows. However the request ends, they end with it."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from starlette.types import Receive
+
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.deployment import ServerSettings
+from omnistage.cluster.dispatcher import Dispatcher
+from omnistage.cluster.flow import Flow
+from omnistage.cluster.query import Query, Reply, gather
+from omnistage.stages.errors import quoted
+
+SCOPE_KEY = "omnistage.exchange"
+Batch = tuple[int, list[Any]]  # a flow's index and its backlog, which is empty once: at the flow's end
+
+
+class Exchange:
+    def __init__(self, dispatcher: Dispatcher, settings: ServerSettings, receive: Receive) -> None:
+        self.id, self.created = uuid.uuid4().hex, int(time.time())
+        self.dispatcher, self.settings = dispatcher, settings
+        self.graph, self.limits = dispatcher.service.graph, dispatcher.service.limits
+        self.model = dispatcher.service.model_name
+        self.hung_up = False
+        self.flows: list[Flow] = []
+        self._receive = receive
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def check_model(self, name: str | None, aliases: tuple[str, ...] = ()) -> None:
+        """An alias also stands for its dated and larger editions."""
+        if name and name != self.model and not name.startswith(aliases):
+            message = f"model is {quoted(name)}, but this server has {self.model!r}"
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def check_choices(self, count: int) -> None:
+        if count > self.limits.max_choices:
+            raise ApiError(f"the request asks for {count} choices, and max_choices is {self.limits.max_choices}", "n")
+
+    def start(self, fields: Mapping[str, Any], wanted: Collection[str], ports: Mapping[str, Any] | None = None) -> Flow:
+        """Call it only once the body is read: from here on, all that the client can send is a hang-up."""
+        if self.hung_up:
+            raise ApiError("the client hung up", status=499)
+        if not self._tasks:
+            self._tasks.append(asyncio.create_task(self._watch()))
+        id = f"{self.id}-{len(self.flows)}" if self.flows else self.id
+        self.flows.append(self.dispatcher.start(fields, wanted, ports=ports, id=id))
+        return self.flows[-1]
+
+    def ask(self, query: Query) -> Flow:
+        return self.start(query.fields(), query.wanted(self.graph))
+
+    async def answers(self, queries: Sequence[Query]) -> list[Reply]:
+        async def read(query: Query, flow: Flow) -> Reply:
+            return gather(query, [output async for output in flow])
+
+        flows = [self.ask(query) for query in queries]
+        return await asyncio.gather(*map(read, queries, flows))
+
+    def batches(self, flows: Sequence[Flow]) -> AsyncGenerator[Batch]:
+        return _backlogs(0, flows[0]) if len(flows) == 1 else self._merged(flows)
+
+    def close(self) -> None:
+        for flow in self.flows:
+            flow.close()
+        for task in self._tasks:
+            task.cancel()
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.hung_up = True
+        for flow in self.flows:
+            flow.close()
+
+    async def _merged(self, flows: Sequence[Flow]) -> AsyncGenerator[Batch]:
+        queue = asyncio.Queue[Batch | Exception](len(flows))  # bounded, so that a slow reader holds the flows back
+
+        async def pump(index: int, flow: Flow) -> None:
+            try:
+                async for batch in _backlogs(index, flow):
+                    await queue.put(batch)
+            except Exception as error:
+                await queue.put(error)
+
+        self._tasks += [asyncio.create_task(pump(index, flow)) for index, flow in enumerate(flows)]
+        running = len(flows)
+        while running:
+            batch = await queue.get()
+            if isinstance(batch, Exception):
+                raise batch
+            running -= not batch[1]
+            yield batch
+
+
+async def _backlogs(index: int, flow: Flow) -> AsyncGenerator[Batch]:
+    values = []
+    async for _, value in flow:
+        values.append(value)
+        if not flow.has_unread:
+            yield index, values
+            values = []
+    yield index, []
+
+
+async def _current(request: Request) -> Exchange:
+    return request.scope[SCOPE_KEY]
+
+
+Current = Annotated[Exchange, Depends(_current)]

@@ -1,0 +1,64 @@
+"""What every request passes before its route: an id, the API key and the limit on its body."""
+
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omnistage.cluster.api.errors import ApiError, as_api_error
+from omnistage.cluster.api.exchange import SCOPE_KEY, Exchange
+from omnistage.cluster.deployment import ServerSettings
+from omnistage.cluster.dispatcher import Dispatcher
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, dispatcher: Dispatcher, settings: ServerSettings, api_key: str | None) -> None:
+        self._app, self._dispatcher, self._settings, self._api_key = app, dispatcher, settings, api_key
+        self._max_body_mb = dispatcher.service.limits.max_body_mb
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        exchange = scope[SCOPE_KEY] = Exchange(self._dispatcher, self._settings, receive)
+        received, started = 0, False
+
+        async def counted_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            return message
+
+        async def labelled_send(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        try:
+            headers = Headers(scope=scope)
+            if "/v1/" in scope["path"]:
+                self._check_key(headers.get("authorization", ""))
+            self._check_size(int(headers.get("content-length", 0)))
+            await self._app(scope, counted_receive, labelled_send)
+        except Exception as error:
+            if not started:
+                failure = ApiError("the client hung up", status=499) if exchange.hung_up else as_api_error(error)
+                await failure.response()(scope, receive, labelled_send)
+            elif not exchange.hung_up:
+                raise  # a body of sound has no place for an error, so the connection breaks instead
+        finally:
+            exchange.close()
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        ):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise ApiError(message, status=401, code="invalid_api_key")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_mb * 2**20:
+            raise ApiError(f"the body has {size} bytes or more, and max_body_mb is {self._max_body_mb:g}", status=413)

@@ -1,0 +1,195 @@
+"""OpenAI's chat messages, turned into the pipeline's messages and media."""
+
+import base64
+import zlib
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from omnistage.cluster.api.bodies import Body
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.exchange import Exchange
+from omnistage.cluster.api.media_urls import MediaLoader
+from omnistage.stages.chunks import Detail, Medium, Message
+from omnistage.stages.errors import InputError, quoted
+
+
+class Link(Body):
+    url: str
+
+
+class PictureLink(Link):
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+def _link(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class InputAudio(Body):
+    data: str
+    format: str | None = Field(None, description="A label: the content decides the format.")
+
+
+class InputFile(Body):
+    file_data: str = Field(description="A PDF or a picture, as base64 or a data URL.")
+    filename: str | None = None
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class PicturePart(Body):
+    type: Literal["image_url"]
+    image_url: Annotated[PictureLink, BeforeValidator(_link, json_schema_input_type=PictureLink | str)]
+
+
+class InputAudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+
+class AudioUrlPart(Body):
+    type: Literal["audio_url"]
+    audio_url: Annotated[Link, BeforeValidator(_link, json_schema_input_type=Link | str)]
+
+
+class FilePart(Body):
+    type: Literal["file"]
+    file: InputFile
+
+
+Part = Annotated[
+    TextPart | RefusalPart | PicturePart | InputAudioPart | AudioUrlPart | FilePart, Field(discriminator="type")
+]
+Content = Annotated[
+    list[Part],
+    BeforeValidator(
+        lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content,
+        json_schema_input_type=str | list[Part],
+    ),
+]
+
+
+class Echoed(Body):
+    """A piece of an earlier reply. Clients send it back with whatever they added to it."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class EarlierAudio(Echoed):
+    id: str
+
+
+class EarlierFunction(Echoed):
+    name: str
+    arguments: str
+
+
+class EarlierCall(Echoed):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: EarlierFunction
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    audio: EarlierAudio | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    refusal: str | None = None
+    annotations: list[Any] | None = Field(None, description="Part of an earlier reply; the model does not see it.")
+    parsed: Any = Field(None, description="The stock client's own copy of `content`.")
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1)]
+
+
+class Source(NamedTuple):
+    kind: Literal["image", "audio"]
+    where: str
+    value: str | bytes
+    bare_base64: bool = False
+    detail: Detail = "auto"
+
+
+def audio_id(transcript: str) -> str:
+    """The id carries the transcript, so that any replica can read it at any time and none keeps state."""
+    data = transcript.encode()
+    return "audio_" + base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode().rstrip("=")
+
+
+def _transcript(id: str, where: str) -> str:
+    try:
+        transcript = base64.urlsafe_b64decode(id.removeprefix("audio_") + "==")[4:].decode()
+        if audio_id(transcript) == id:
+            return transcript
+    except ValueError:
+        pass
+    raise ApiError(f"{where}.audio.id is {quoted(id)}, which this server did not give; send content", where)
+
+
+def convert(messages: Sequence[ChatMessage]) -> tuple[list[Message], list[Source]]:
+    sources = list[Source]()
+    return [_message(message, f"messages.{index}", sources) for index, message in enumerate(messages)], sources
+
+
+def _message(message: ChatMessage, where: str, sources: list[Source]) -> Message:
+    if message.role != "assistant":
+        for key in ("audio", "tool_calls", "refusal"):
+            if getattr(message, key):
+                raise ApiError(f"{where}.{key} belongs to an assistant's message", f"{where}.{key}")
+        if message.content is None:
+            raise ApiError(f"{where}.content is required", f"{where}.content")
+    parts = [_part(part, f"{where}.content.{index}", sources) for index, part in enumerate(message.content or ())]
+    if not any(part.get("text", True) for part in parts):
+        said = _transcript(message.audio.id, where) if message.audio else message.refusal
+        parts = [{"type": "text", "text": said or ""}]
+    if message.name and message.role != "tool":  # chat templates have no place for it
+        parts.insert(0, {"type": "text", "text": f"{message.name}: "})
+    converted: Message = {"role": "system" if message.role == "developer" else message.role, "content": parts}
+    if message.tool_calls:
+        converted["tool_calls"] = [call.function.model_dump() for call in message.tool_calls]
+    return converted
+
+
+def _part(part: Part, where: str, sources: list[Source]) -> Message:
+    match part:
+        case TextPart(text=text) | RefusalPart(refusal=text):
+            return {"type": "text", "text": text}
+        case PicturePart(image_url=link):
+            detail: Detail = "high" if link.detail == "original" else link.detail
+            source = Source("image", f"{where}.image_url", link.url, detail=detail)
+        case FilePart(file=file):
+            source = Source("image", f"{where}.file", file.file_data, bare_base64=True)
+        case InputAudioPart(input_audio=sound):
+            source = Source("audio", f"{where}.input_audio", sound.data, bare_base64=True)
+        case AudioUrlPart(audio_url=address):
+            source = Source("audio", f"{where}.audio_url", address.url)
+    sources.append(source)
+    return {"type": source.kind}
+
+
+async def load_media(sources: Sequence[Source], exchange: Exchange) -> tuple[list[Medium], list[Medium]]:
+    """The pictures and the sounds."""
+    limits = exchange.limits
+    if len(sources) > limits.max_media:
+        raise InputError(f"the request has {len(sources)} media, and max_media is {limits.max_media}")
+    loader = MediaLoader(exchange.settings.allowed_media_hosts, limits)
+    media: dict[str, list[Medium]] = {"image": [], "audio": []}
+    for source in sources:
+        try:
+            media[source.kind].append(Medium(await loader.load(source.value, source.bare_base64), source.detail))
+        except InputError as error:
+            raise ApiError(f"{source.where}: {error}", source.where) from None
+    return media["image"], media["audio"]

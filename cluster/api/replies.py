@@ -1,0 +1,201 @@
+"""The shapes of replies, for the OpenAPI description. The routes build them as plain dictionaries, for speed."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from omnistage.cluster.api.wire import EVENTS
+
+Responses = dict[int | str, dict[str, Any]]
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Error
+
+
+class CacheUsage(BaseModel):
+    cached_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CacheUsage
+
+
+class Alternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Speech(BaseModel):
+    id: str
+    data: str = Field(description="The sound file, as base64.")
+    expires_at: int
+    transcript: str
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    tool_calls: list[ToolCall] | None = None
+    audio: Speech | None = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class _Completed(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class ChatCompletion(_Completed):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class TextLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(BaseModel):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+class Completion(_Completed):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(BaseModel):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+
+
+class Array(BaseModel):
+    dtype: Literal["float32"]
+    shape: list[int]
+    data: str = Field(description="Little-endian, in row order: base64 in JSON, and bytes in msgpack.")
+
+
+class Generation(BaseModel):
+    text: str
+    prompt_ids: list[int]
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+    logits: Array | None = None
+    last_hidden_state: Array | None = None
+
+
+class Segment(BaseModel):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Duration(BaseModel):
+    type: Literal["duration"]
+    seconds: int
+
+
+class Transcription(BaseModel):
+    """`language`, `duration` and `segments` come with `verbose_json`."""
+
+    text: str
+    usage: Duration
+    language: str | None = None
+    duration: float | None = None
+    segments: list[Segment] | None = None
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "omnistage"
+
+
+class Models(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class Voices(BaseModel):
+    voices: list[str] = Field(description="The first is the default.")
+
+
+class Health(BaseModel):
+    stages: dict[str, bool]
+
+
+FAILURES: Responses = {
+    "4XX": {"model": Failure, "description": "A mistake in the request, or with 429 a full queue"},
+    "5XX": {"model": Failure, "description": "A stage failed, or with 503 is not ready"},
+}
+
+
+def whole_or_streamed(model: type[BaseModel], *other_types: str) -> Responses:
+    content: dict[str, Any] = {kind: {} for kind in (EVENTS, *other_types)}
+    return {200: {"model": model, "description": "With `stream`, OpenAI's server-sent events", "content": content}}

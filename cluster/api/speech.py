@@ -1,0 +1,89 @@
+"""`/v1/audio/speech`: the body streams as the talker makes it."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import ConfigDict, Field
+
+from omnistage.cluster.api.bodies import Body, Voice
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.exchange import Current, Exchange
+from omnistage.cluster.api.sound import SoundOut
+from omnistage.cluster.api.wire import EVENTS, JsonRoute, Stream, event
+from omnistage.cluster.dispatcher import terminal
+from omnistage.cluster.flow import Flow
+from omnistage.stages.chunks import Text
+from omnistage.stages.graph import REQUEST, Graph
+from omnistage.stages.media.encoding import MEDIA_TYPES, SoundFormat
+
+router = APIRouter(route_class=JsonRoute)
+_OPENAI_MODELS = ("tts-1", "gpt-4o-mini-tts")
+
+
+class SpeechRequest(Body):
+    """Any further key goes to the talker as a sampling key, and is refused if it does not read it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    input: str = Field(pattern=r"\S")
+    model: str | None = None
+    voice: Voice | None = None
+    response_format: SoundFormat = "mp3"
+    speed: float = Field(1, ge=0.25, le=4)
+    stream_format: Literal["audio", "sse"] = "audio"
+    instructions: Literal[""] = Field("", description="No talker takes any.")
+
+
+def spoken_text_port(graph: Graph) -> str | None:
+    """The port whose text is spoken, or None where the talker needs the LLM's rows."""
+    stages, ports = {stage.id: stage for stage in graph.stages}, graph.ports()
+    source = terminal(graph, "audio")
+    while True:
+        feeds = [b.source for b in stages[source.partition(":")[0]].inputs if b.producer != REQUEST]
+        if len(feeds) != 1 or ports[feeds[0]].kind in ("embeds", "hidden"):
+            return None
+        source = feeds[0]
+        if ports[source].kind == "text":
+            return source
+
+
+@router.post(
+    "/v1/audio/speech",
+    response_class=Response,
+    responses={200: {"content": {kind: {} for kind in (*MEDIA_TYPES.values(), EVENTS)}}},
+)
+async def create_speech(body: SpeechRequest, exchange: Current) -> Response:
+    exchange.check_model(body.model, _OPENAI_MODELS)
+    if len(body.input) > (most := exchange.limits.max_speech_chars):
+        raise ApiError(f"input has {len(body.input)} characters, and max_speech_chars is {most}", "input")
+    flow, sound = _start(body, exchange), SoundOut(body.response_format, body.speed)
+
+    async def data() -> AsyncIterator[bytes]:
+        async for _, chunks in exchange.batches([flow]):
+            yield await sound.write([chunk.samples for chunk in chunks], last=not chunks)
+
+    async def events() -> AsyncIterator[bytes]:
+        async for _, chunks in exchange.batches([flow]):
+            if audio := await sound.write_base64([chunk.samples for chunk in chunks], last=not chunks):
+                yield event({"type": "speech.audio.delta", "audio": audio})
+        yield event({"type": "speech.audio.done"})
+
+    return Stream(events()) if body.stream_format == "sse" else Stream(data(), MEDIA_TYPES[body.response_format])
+
+
+def _start(body: SpeechRequest, exchange: Exchange) -> Flow:
+    wanted = [terminal(exchange.graph, "audio")]
+    fields: dict[str, Any] = {"voice": body.voice, "sampling": body.model_extra}
+    if port := spoken_text_port(exchange.graph):
+        reads_sampling = any(
+            binding.source == f"{REQUEST}:sampling"
+            for stage in exchange.graph.stages
+            if stage.id != port.partition(":")[0]
+            for binding in stage.inputs
+        )
+        if body.model_extra and not reads_sampling:
+            raise ApiError(f"{min(body.model_extra)[:80]} is not supported", min(body.model_extra)[:80])
+        return exchange.start(fields, wanted, {port: Text(body.input)})
+    request = [{"role": "user", "content": [{"type": "text", "text": f"Read this aloud:\n{body.input}"}]}]
+    return exchange.start(fields | {"messages": request, "llm_request": {"forced_text": body.input}}, wanted)

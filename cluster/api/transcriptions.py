@@ -1,0 +1,99 @@
+"""`/v1/audio/transcriptions`."""
+
+import html
+import math
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, File, Response, UploadFile
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+from omnistage.cluster.api import replies
+from omnistage.cluster.api.bodies import Body
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.exchange import Current
+from omnistage.cluster.api.wire import Stream, event, json_response
+from omnistage.cluster.dispatcher import terminal
+from omnistage.cluster.flow import Flow
+from omnistage.stages.chunks import Heard, Medium, Segment
+
+router = APIRouter()
+_OPENAI_MODELS = ("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
+
+
+class TranscriptionRequest(Body):
+    file: UploadFile
+    model: str | None = None
+    language: str | None = Field(None, description="An ISO 639-1 code. Without it the language is detected.")
+    prompt: str | None = Field(None, description="Text that came before, or spellings to follow.")
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    stream: bool = False
+    temperature: float = Field(0, ge=0, le=1)
+    chunking_strategy: Literal["auto"] = "auto"
+    granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
+
+
+@router.post(
+    "/v1/audio/transcriptions", responses=replies.whole_or_streamed(replies.Transcription, "text/plain", "text/vtt")
+)
+async def create_transcription(body: Annotated[TranscriptionRequest, File()], exchange: Current) -> Response:
+    exchange.check_model(body.model, _OPENAI_MODELS)
+    if body.stream and body.response_format not in ("json", "text"):
+        raise ApiError(f"stream cannot go with response_format {body.response_format!r}", "stream")
+    asked = {"language": body.language, "transcript_hint": body.prompt, "transcript_temperature": body.temperature}
+    fields = {"audio": [Medium(await body.file.read())], "style": {key: value for key, value in asked.items() if value}}
+    flow = exchange.start(fields, [terminal(exchange.graph, "segments")])
+    if body.stream:
+        return Stream(_events(flow))
+    heard: list[Heard] = [chunk async for _, chunk in flow]
+    segments = [segment for chunk in heard for segment in chunk.segments]
+    text = "".join(segment.text for segment in segments).strip()
+    if body.response_format == "text":
+        return PlainTextResponse(text + "\n")
+    if body.response_format in ("srt", "vtt"):
+        return _subtitles(segments, body.response_format == "vtt")
+    reply: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(heard[-1].duration)}}
+    if body.response_format == "verbose_json":
+        reply |= {"task": "transcribe", "language": heard[-1].language, "duration": heard[-1].duration}
+        reply["segments"] = [_segment(index, segment, body.temperature) for index, segment in enumerate(segments)]
+    return json_response(reply)
+
+
+async def _events(flow: Flow) -> AsyncIterator[bytes]:
+    text = ""
+    async for _, chunk in flow:
+        delta = chunk.text.rstrip() if text else chunk.text.strip()
+        text += delta
+        yield event({"type": "transcript.text.delta", "delta": delta}) if delta else b""
+    yield event({"type": "transcript.text.done", "text": text})
+
+
+def _segment(index: int, segment: Segment, temperature: float) -> dict[str, Any]:
+    data = segment.text.encode()
+    return {
+        "id": index,
+        "seek": round(segment.start * 100),
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": segment.token_ids,
+        "temperature": temperature,
+        "avg_logprob": segment.avg_logprob,
+        "compression_ratio": len(data) / len(zlib.compress(data)),
+        "no_speech_prob": segment.no_speech_prob,
+    }
+
+
+def _subtitles(segments: Sequence[Segment], vtt: bool) -> Response:
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{'.' if vtt else ','}{milliseconds:03}"
+
+    cues = ["WEBVTT\n\n"] if vtt else []
+    for number, segment in enumerate(segments, 1):
+        line = " ".join(segment.text.split())  # a blank line would end the cue
+        line = html.escape(line, quote=False) if vtt else line.replace("-->", "->")
+        cues.append(f"{number}\n" * (not vtt) + f"{clock(segment.start)} --> {clock(segment.end)}\n{line}\n\n")
+    return PlainTextResponse("".join(cues), media_type="text/vtt" if vtt else "text/plain")
