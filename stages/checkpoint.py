@@ -63,6 +63,11 @@ class Weights:
                 return scoped
         raise ConfigError(f"the checkpoint has no tensors under {self._prefix + prefixes[0]!r}")
 
+    def as_type(self, dtype: torch.dtype) -> "Weights":
+        twin = copy.copy(self)
+        twin.dtype = dtype
+        return twin
+
     def has(self, name: str) -> bool:
         return self.random or self._prefix + name in self._files
 
@@ -99,14 +104,17 @@ def _shards(folder: Path) -> list[Path]:
 
 
 class Checkpoint:
-    def __init__(self, context: StageContext) -> None:
+    def __init__(self, context: StageContext, expected_type: str | None = None) -> None:
         self.context = context
         settings = read_config(context.model, context.hf_overrides)
         self.model_type: str = settings.get("model_type", "")
+        if expected_type not in (None, self.model_type):
+            raise ConfigError(f"model_type is {self.model_type!r}, expected {expected_type!r}")
         self._settings = settings
         self.folder = download_checkpoint(context)
         self.device = torch.device(context.device)
         self.dtype: torch.dtype = getattr(torch, context.dtype)
+        torch.backends.cudnn.allow_tf32 = False  # float32 must mean float32 in convolutions too
 
     @cached_property
     def config(self) -> Any:

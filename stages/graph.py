@@ -151,16 +151,14 @@ def _check_stage(stage: Stage, stage_count: int) -> None:
         raise stage.fault(f"port {twice[0]!r} is emitted twice, expected unique port ids")
     if twice := repeated(binding.name for binding in stage.inputs):
         raise stage.fault(f"input {twice[0]!r} is bound twice, expected unique input names")
-    escapes = os.path.normpath(stage.artifact.replace("\\", "/")).split(os.sep)[0] == ".."
+    escapes = Path(os.path.normpath(stage.artifact.replace("\\", "/"))).parts[:1] == ("..",)
     if escapes or PureWindowsPath(stage.artifact).anchor:
         raise stage.fault(f"artifact is {stage.artifact!r}, expected a relative path that stays in the root")
 
 
 def _check_source(graph: Graph, stage: Stage, binding: Binding) -> None:
-    if binding.producer == REQUEST:
-        known = {f"{REQUEST}:{field}" for field in REQUEST_FIELDS}
-    else:
-        known = set(graph.ports())
+    fields = {f"{REQUEST}:{field}" for field in REQUEST_FIELDS}
+    known = fields if binding.producer == REQUEST else set(graph.ports())
     if binding.source not in known:
         raise stage.fault(
             f"input {binding.name!r} is from {binding.source!r}, which does not exist; expected one of {listed(known)}"

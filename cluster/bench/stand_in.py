@@ -9,6 +9,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from omnistage.stages.documents import read_document
+
 # Qwen's ids, which its configs refer to.
 CONTROL_TOKENS = {
     "<|endoftext|>": 151643,
@@ -68,7 +70,7 @@ def write_preprocessor(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def write_stand_in(folder: Path, shape: Path) -> None:
-    config = json.loads(shape.read_bytes())
+    config = read_document(shape)
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder, config.get("thinker_config", config)["text_config"]["vocab_size"])
     write_preprocessor(folder, config)

@@ -7,6 +7,7 @@ from typing import Literal
 from omnistage.stages.checkpoint import Checkpoint, Weights
 from omnistage.stages.families.encoder import Encoder
 from omnistage.stages.llm.model import Layout
+from omnistage.stages.speech.talker import Talker
 
 Modality = Literal["image", "audio"]
 REAL_WEIGHTS = "transformers, on real weights"
@@ -20,6 +21,7 @@ class Family:
     checked_against: str
     layout: Callable[[Checkpoint], Layout]
     encoders: Mapping[Modality, type[Encoder]] = field(default_factory=dict)
+    talker: Callable[[Checkpoint], Talker] | None = None
     graph: str = "vision_language"  # a file in configs/graphs
     opt_in: tuple[str, ...] = ("listener", "talker")  # stages that a deployment must ask for
 

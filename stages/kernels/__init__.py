@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omnistage.stages.kernels import activation, attention, experts, norm, rope, sampling
+from omnistage.stages.kernels import activation, attention, experts, norm, rope, sampling, snake
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Kernels:
     gated_silu: Callable[..., Tensor]
     mix_experts: Callable[..., Tensor]
     draw: Callable[..., Tensor]
+    snake: Callable[..., Tensor]
 
 
 DEFINITIONS = Kernels(
@@ -26,6 +27,7 @@ DEFINITIONS = Kernels(
     activation.gated_silu,
     experts.mix_experts,
     sampling.draw,
+    snake.snake,
 )
 TRITON = Kernels(
     norm.add_norm_triton,
@@ -34,6 +36,7 @@ TRITON = Kernels(
     activation.gated_silu_triton,
     experts.mix_experts_triton,
     sampling.draw_triton,
+    snake.snake_triton,
 )
 
 

@@ -1,0 +1,58 @@
+"""The VL workload in transformers alone: no server, and the pictures prepared before the clock starts."""
+
+import io
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from omnistage.cluster.bench.workloads import VL_PROMPT, VL_REPLY, Figures, jpeg, text
+
+
+class _Clock:
+    """A streamer. `generate` gives it the prompt, and then each step's tokens once they are on the host."""
+
+    def __init__(self) -> None:
+        self.began, self.ticks = time.perf_counter(), list[float]()
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.ticks.append(time.perf_counter() - self.began)
+
+    def end(self) -> None:
+        del self.ticks[0]
+
+
+@torch.inference_mode()
+def measure_transformers(folder: Path, streams: int, device: str) -> Figures:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, which would be unfair to them
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device(device):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    processor = transformers.Qwen2_5_VLProcessor(
+        transformers.Qwen2VLImageProcessor.from_pretrained(folder),
+        tokenizer := transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>"),
+        transformers.Qwen2VLVideoProcessor(),
+    )
+
+    def prompt() -> Any:
+        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text(VL_PROMPT)}]}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+    def ticks(batch: int) -> list[float]:
+        pictures = [Image.open(io.BytesIO(jpeg())) for _ in range(batch)]
+        inputs = processor(text=[prompt() for _ in pictures], images=pictures, return_tensors="pt").to(device)
+        model.generate(
+            **inputs, max_new_tokens=VL_REPLY, eos_token_id=None, do_sample=False, streamer=(clock := _Clock())
+        )
+        return clock.ticks
+
+    _, *alone = (ticks(1) for _ in range(4))  # the first warms up
+    return {
+        "vl7b_decode_step_ms": 1000 * median((run[-1] - run[0]) / (len(run) - 1) for run in alone),
+        "vl7b_first_token_ms": 1000 * median(run[0] for run in alone),
+        f"vl7b_tokens_per_s_{streams}": streams * len(together := ticks(streams)) / together[-1],
+    }

@@ -1,0 +1,88 @@
+"""Sends streamed chat requests, and notes when each part of a reply arrives."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from omnistage.stages.chunks import SAMPLE_RATE
+from omnistage.stages.errors import StageError
+
+_FIRST_AUDIO_S = 0.08
+
+
+@dataclass
+class Trace:
+    """Times are seconds since the request was sent."""
+
+    first_token: float = 0
+    last_token: float = 0
+    end: float = 0
+    prompt_tokens: int = 0
+    tokens: int = 0
+    audio: list[tuple[float, float]] = field(default_factory=list)  # each chunk's arrival and length
+
+    @property
+    def decode_step(self) -> float:
+        return (self.last_token - self.first_token) / (self.tokens - 1)
+
+    @property
+    def audio_length(self) -> float:
+        return sum(length for _, length in self.audio)
+
+    @property
+    def first_audio(self) -> float:
+        received = 0.0
+        return next(arrival for arrival, length in self.audio if (received := received + length) >= _FIRST_AUDIO_S)
+
+    @property
+    def longest_stall(self) -> float:
+        """Of a player that starts at the first chunk."""
+        dry_at, longest = self.audio[0][0], 0.0
+        for arrival, length in self.audio:
+            longest, dry_at = max(longest, arrival - dry_at), max(dry_at, arrival) + length
+        return longest
+
+
+async def run_streams(url: str, bodies: Sequence[bytes], streams: int) -> tuple[list[Trace], float]:
+    """Each of `streams` clients sends its next request when its last has ended. Also returns the time taken."""
+    waiting, traces = list(reversed(bodies)), []
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=2**22) as session:
+
+        async def client() -> None:
+            while waiting:
+                traces.append(await _send(session, url, waiting.pop()))
+
+        began = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(streams)))
+        return traces, time.perf_counter() - began
+
+
+async def _send(session: aiohttp.ClientSession, url: str, body: bytes) -> Trace:
+    trace, sent = Trace(), time.perf_counter()
+    headers = {"Content-Type": "application/json"}
+    async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
+        if response.status != 200:
+            raise StageError(f"the server answered {response.status}: {await response.text()}")
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                trace.end = time.perf_counter() - sent
+                _note(trace, json.loads(line[6:]))
+    return trace
+
+
+def _note(trace: Trace, event: dict) -> None:
+    if "error" in event:
+        raise StageError(f"a stream failed: {event['error']['message']}")
+    if usage := event.get("usage"):
+        trace.prompt_tokens, trace.tokens = usage["prompt_tokens"], usage["completion_tokens"]
+    for choice in event["choices"]:
+        audio = choice["delta"].get("audio") or {}
+        if choice["delta"].get("content") or audio.get("transcript"):
+            trace.first_token, trace.last_token = trace.first_token or trace.end, trace.end
+        if data := audio.get("data"):
+            trace.audio.append((trace.end, len(data.rstrip("=")) * 3 // 4 / 2 / SAMPLE_RATE))

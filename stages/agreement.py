@@ -1,0 +1,62 @@
+"""Checks a model's GPU path against the PyTorch definitions, on the same weights."""
+
+import gc
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.families import family_of
+from omnistage.stages.kernels import DEFINITIONS, Kernels
+from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.model import Model
+from omnistage.stages.llm.scheduler import Scheduler, Sequence
+from omnistage.stages.runner import StageContext
+
+_PROMPTS = (1100, 300, 40)  # tokens; then each is fed some more, one a step
+_DECODES = 16
+
+
+class Agreement(NamedTuple):
+    """Relative errors of the logits against float32."""
+
+    ours: float
+    pytorch: float
+
+    @property
+    def holds(self) -> bool:
+        return self.ours <= 2 * self.pytorch
+
+
+def measure_agreement(context: StageContext) -> Agreement:
+    context = replace(context, max_batch=len(_PROMPTS), config={"max_model_len": 2 * max(_PROMPTS)})
+    exact = _logits(replace(context, dtype="float32"), DEFINITIONS)
+    found = (_logits(replace(context, dtype="bfloat16"), kernels) for kernels in (None, DEFINITIONS))
+    agreement = Agreement(*(float((logits - exact).norm() / exact.norm()) for logits in found))
+    gc.collect()
+    torch.cuda.empty_cache()
+    return agreement
+
+
+@torch.inference_mode()
+def _logits(context: StageContext, kernels: Kernels | None) -> Tensor:
+    """Prefills and decodes fixed tokens, so that every precision sees the same input."""
+    checkpoint = Checkpoint(context)
+    model = Model(family_of(checkpoint.model_type).layout(checkpoint), context, kernels)
+    scheduler, random = Scheduler[Sequence](model.pool, sum(_PROMPTS)), np.random.default_rng(0)
+    sequences = [Sequence(np.sort(random.integers(length, size=(3, length)))) for length in _PROMPTS]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    rows = []
+    for _ in range(1 + _DECODES):
+        spans = scheduler.schedule(sequences)
+        ends = np.cumsum([stop - start for _, start, stop in spans])
+        model.forward(spans, model.embed(upload(random.integers(model.spec.vocabulary, size=ends[-1]), model.device)))
+        scheduler.commit(spans)
+        rows.append(model.logits((ends - 1).tolist()).float().cpu())
+        for sequence in sequences:
+            sequence.length += 1
+    return torch.cat(rows)

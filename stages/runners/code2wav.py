@@ -1,0 +1,109 @@
+"""`qwen3_omni.code2wav`: frames in, sound out, in chunks that start short and grow."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
+from omnistage.stages.chunks import Audio
+from omnistage.stages.kernels import kernels_for
+from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.graphs import Graphs
+from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
+from omnistage.stages.speech.code2wav import Code2Wav
+
+_CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
+_STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
+
+
+class Code2WavSettings(BaseModel):
+    cuda_graphs: bool = True
+
+
+@dataclass
+class _Stream:
+    state: Tensor
+    decoded: int = 0
+
+    @property
+    def chunk(self) -> int:
+        """At most half of what the player has been given, which leaves time to make it."""
+        return max(frames for frames in _CHUNK_FRAMES if frames <= max(_CHUNK_FRAMES[0], self.decoded // 2))
+
+
+class Code2WavRunner(Runner):
+    declaration = Declaration(
+        name="qwen3_omni.code2wav",
+        kind="iterative",
+        ports={"audio": "audio"},
+        inputs={"codes": Input(("codec",), mandatory=True)},
+        batches=True,
+        gpu_weight=1.5,
+        settings=Code2WavSettings,
+        download=download_checkpoint,
+    )
+
+    @torch.inference_mode()
+    def __init__(self, context: StageContext) -> None:
+        checkpoint = Checkpoint(context, "qwen3_omni_moe")
+        self._device, weights = checkpoint.device, checkpoint.weights.under("code2wav.")
+        self._model = model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
+        most = min(context.max_batch, _STEP_FRAMES // _CHUNK_FRAMES[0])
+        self._codes = torch.zeros(most, _CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
+        self._starts = self._codes.new_zeros(most)
+        self._states = torch.zeros(most, model.state_size, dtype=checkpoint.dtype, device=self._device)
+        self._graphs: dict[int, Graphs[Tensor]] = {}
+        if context.device == "cuda" and Code2WavSettings.model_validate(context.config).cuda_graphs:
+            for frames in _CHUNK_FRAMES:
+                largest = min(most, _STEP_FRAMES // frames)
+                sizes = [size for size in (1, 2, 4, 8, 16, 32) if size < largest] + [largest]
+                self._graphs[frames] = Graphs(functools.partial(self._decode, frames), sizes)
+
+    @torch.inference_mode()
+    def open(self, job: Job) -> None:
+        job.state = _Stream(torch.zeros_like(self._states[0]))
+
+    @torch.inference_mode()
+    def step(self, jobs: list[Job]) -> bool:
+        """Decodes one chunk of the stream that has had the least, and of others with chunks as long."""
+        ready = []
+        for job in jobs:
+            codes, stream = job.inputs["codes"], job.state
+            waiting = len(codes.chunks) - stream.decoded
+            if waiting >= stream.chunk or (waiting and codes.ended):
+                ready.append(job)
+            elif codes.ended:
+                job.finish()
+        if ready:
+            ready.sort(key=lambda job: job.state.decoded)
+            frames = ready[0].state.chunk
+            self._speak([job for job in ready if job.state.chunk == frames][: _STEP_FRAMES // frames], frames)
+        return bool(ready)
+
+    def _speak(self, jobs: list[Job], frames: int) -> None:
+        model, count, streams = self._model, len(jobs), [job.state for job in jobs]
+        new = [job.inputs["codes"].chunks[job.state.decoded : job.state.decoded + frames] for job in jobs]
+        codes = np.zeros((count, frames, model.groups), np.int64)  # a last chunk is padded: later frames change nothing
+        for row, own in zip(codes, new):
+            row[: len(own)] = own
+        self._codes[:count, :frames] = upload(codes, self._device)
+        self._starts[:count] = upload([stream.decoded for stream in streams], self._device)
+        torch.stack([stream.state for stream in streams], out=self._states[:count])
+        graphs = self._graphs.get(frames)
+        size = graphs and graphs.size_for(count)
+        sound = (graphs.replay(size) if graphs and size else self._decode(frames, count))[:count].cpu().numpy()
+        torch._foreach_copy_([stream.state for stream in streams], self._states[:count].unbind())
+        for job, own, samples in zip(jobs, new, sound):
+            skip = max(0, model.missing_samples - job.state.decoded * model.frame_samples)
+            job.emit("audio", Audio(samples[skip : len(own) * model.frame_samples].copy()))
+            job.state.decoded += len(own)
+
+    def _decode(self, frames: int, count: int) -> Tensor:
+        return self._model.decode(self._codes[:count, :frames], self._starts[:count], self._states[:count])
+
+
+RUNNERS = [Code2WavRunner]

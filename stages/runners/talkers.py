@@ -1,0 +1,184 @@
+"""`qwen3_omni.talker` and `qwen2_5_omni.talker`: the thinker's rows in, frames of codes out."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
+from omnistage.stages.errors import InputError, StageError
+from omnistage.stages.families import family_of
+from omnistage.stages.llm.model import EngineSettings
+from omnistage.stages.llm.sampler import Policy, pick_seed
+from omnistage.stages.options import TalkerSampling, parse_options
+from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext, Stream
+from omnistage.stages.speech.engine import Speech, SpeechEngine
+
+
+@dataclass
+class _Rows:
+    """One input's rows, parted into the prompt's and the reply's."""
+
+    stream: Stream
+    missing: int  # prompt rows still to come
+    prompt: list[Tensor] = field(default_factory=list)
+    reply: deque[Tensor] = field(default_factory=deque)
+    read: int = 0
+
+    def catch_up(self) -> None:
+        for chunk in self.stream.chunks[self.read :]:
+            if self.missing:
+                self.prompt.append(chunk[: self.missing])
+                chunk, self.missing = chunk[self.missing :], max(0, self.missing - len(chunk))
+            self.reply += [chunk] if len(chunk) == 1 else [row[None] for row in chunk]
+        self.read = len(self.stream.chunks)
+
+
+@dataclass
+class _Turn:
+    sampling: TalkerSampling
+    embeds: _Rows
+    hidden: _Rows
+    speech: Speech | None = None
+
+
+class _TalkerRunner(Runner):
+    model_type: ClassVar[str]
+
+    @torch.inference_mode()
+    def __init__(self, context: StageContext) -> None:
+        checkpoint = Checkpoint(context, self.model_type)
+        make_talker = family_of(checkpoint.model_type).talker
+        assert make_talker is not None
+        self._talker = make_talker(checkpoint)
+        self.engine = SpeechEngine(self._talker)
+        self.declaration = replace(self.declaration, voices=self._talker.voices)
+
+    def open(self, job: Job) -> None:
+        for name in ("speaker_codes", "ref_audio"):
+            if job.value(name):
+                raise InputError(f"{name} is given, but this talker cannot clone a voice")
+        length = len(job.value("prompt_ids").ids)
+        rows = (_Rows(job.inputs[name], length) for name in ("embeds", "hidden"))
+        job.state = _Turn(parse_options(TalkerSampling, job.value("sampling")), *rows)
+
+    @torch.inference_mode()
+    def step(self, jobs: list[Job]) -> bool:
+        for job in jobs:
+            self._listen(job)
+        speaking = {job.state.speech: job for job in jobs if job.state.speech}
+        if (frames := self.engine.step(speaking)) is None:
+            return False
+        for speech, frame in frames.items():
+            job, sampling = speaking[speech], speaking[speech].state.sampling
+            ended = frame[0] in self._talker.end_codes
+            if not ended:
+                job.emit("codes", frame.tolist())
+            if ended or speech.policy.steps >= sampling.max_audio_length:
+                job.finish()
+            elif speech.length >= self._talker.model.max_length:
+                job.fail(StageError(f"the speech passed the talker's {speech.length} positions"))
+            elif speech.policy.steps >= sampling.min_audio_length:
+                speech.policy.bias = {}
+        return True
+
+    def close(self, job: Job) -> None:
+        if job.state.speech:
+            self.engine.scheduler.remove(job.state.speech)
+
+    def metrics(self) -> Mapping[str, float]:
+        return self.engine.scheduler.metrics()
+
+    def _listen(self, job: Job) -> None:
+        turn: _Turn = job.state
+        if turn.speech and turn.speech.text_ended:
+            return
+        turn.embeds.catch_up()
+        turn.hidden.catch_up()
+        while not (turn.embeds.missing or turn.hidden.missing) and (row := self._next_row(turn)) is not None:
+            if turn.speech:
+                turn.speech.text.append(row)
+            else:
+                turn.speech = self._begin(job, row)
+            turn.embeds.reply.popleft()
+            if turn.hidden.reply:
+                turn.hidden.reply.popleft()
+        if turn.embeds.stream.ended and not turn.embeds.reply:
+            if turn.speech:
+                turn.speech.text.append(self._talker.end_row)
+                turn.speech.text_ended = True
+            else:
+                job.finish()  # the reply is empty
+
+    def _next_row(self, turn: _Turn) -> Tensor | None:
+        embeds, hidden = turn.embeds.reply, turn.hidden.reply
+        if embeds and self._talker.adds_hidden and hidden:
+            return embeds[0] + hidden[0]
+        # The only token of a reply never enters the thinker, so it has no hidden state to wait for.
+        return embeds[0] if embeds and (not self._talker.adds_hidden or turn.hidden.stream.ended) else None
+
+    def _begin(self, job: Job, first_row: Tensor) -> Speech:
+        talker, turn, sampling = self._talker, job.state, job.state.sampling
+        embeds, hidden = torch.cat(turn.embeds.prompt), torch.cat(turn.hidden.prompt)
+        opening = talker.opening(
+            job.value("prompt_ids"), embeds, hidden, first_row, job.value("voice", talker.voices[0])
+        )
+        if len(opening.inputs) >= talker.model.max_length:
+            raise InputError(f"the prompt passes the talker's max_model_len, which is {talker.model.max_length}")
+        seed = pick_seed(sampling.seed)
+        policy = Policy(
+            talker.temperature if sampling.talker_temperature is None else sampling.talker_temperature,
+            talker.top_k if sampling.talker_top_k is None else sampling.talker_top_k,
+            talker.top_p if sampling.talker_top_p is None else sampling.talker_top_p,
+            seed + 2**64,  # no other stage's draws may repeat the thinker's
+            repetition_penalty=sampling.repetition_penalty,
+            bias=dict.fromkeys(talker.end_codes, -torch.inf) if sampling.min_audio_length else {},
+            seen=opening.seen,
+        )
+        speech = Speech(
+            opening, policy, Policy(sampling.cp_temperature, sampling.cp_top_k, sampling.cp_top_p, seed + 2**65)
+        )
+        self.engine.scheduler.add(speech)
+        return speech
+
+
+def _declare(name: str, predictor: bool) -> Declaration:
+    predictor_keys = {f"subtalker_{key}": f"cp_{key}" for key in ("temperature", "top_k", "top_p")}
+    return Declaration(
+        name=name,
+        kind="autoregressive",
+        ports={"codes": "codec"},
+        inputs={
+            "hidden": Input(("hidden",), mandatory=True),
+            "embeds": Input(("embeds",), mandatory=True),
+            "prompt_ids": Input(("text",), mandatory=True),
+            "text_ids": Input(("text",)),  # Edge-LLM binds it; the embeddings say the same
+            "voice": Input(("request",)),
+            "sampling": Input(("request",)),
+            "style": Input(("request",)),
+            "speaker_codes": Input(("codec", "request")),
+            "ref_audio": Input(("audio", "request")),
+        },
+        batches=True,
+        sampling_keys=tuple(key for key in TalkerSampling.model_fields if predictor or not key.startswith("cp_")),
+        request_aliases={"speaker": "voice"} | (predictor_keys if predictor else {}),
+        gpu_weight=3,
+        settings=EngineSettings,
+        download=download_checkpoint,
+    )
+
+
+class Qwen3OmniTalkerRunner(_TalkerRunner):
+    model_type = "qwen3_omni_moe"
+    declaration = _declare("qwen3_omni.talker", predictor=True)
+
+
+class Qwen25OmniTalkerRunner(_TalkerRunner):
+    model_type = "qwen2_5_omni"
+    declaration = _declare("qwen2_5_omni.talker", predictor=False)
+
+
+RUNNERS = [Qwen3OmniTalkerRunner, Qwen25OmniTalkerRunner]

@@ -1,0 +1,61 @@
+"""What a family's talker must tell the speech engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import PromptIds
+from omnistage.stages.llm.model import Model
+from omnistage.stages.llm.sampler import Policy
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The talker's own prompt."""
+
+    inputs: Tensor  # [positions, hidden], on the device
+    positions: np.ndarray
+    seen: set[int] = field(default_factory=set)  # codes that the repetition penalty starts with
+
+
+class Talker(ABC):
+    """Text rows are as wide as the thinker. They arrive on the host, one for each reply token."""
+
+    temperature: ClassVar[float]
+    top_k: ClassVar[int]
+    top_p: ClassVar[float]
+    adds_hidden: ClassVar[bool] = False  # a text row is the token's embedding plus its hidden state
+
+    model: Model
+    voices: tuple[str, ...]
+    end_codes: tuple[int, ...]
+    forbidden: Tensor  # added to the logits
+    end_row: Tensor  # follows the last text row
+    pad_row: Tensor  # follows that, for ever
+
+    @abstractmethod
+    def opening(self, prompt: PromptIds, embeds: Tensor, hidden: Tensor, first_row: Tensor, voice: str) -> Opening: ...
+
+    @abstractmethod
+    def frames(self, rows: Sequence[int], first_codes: Tensor, policies: Sequence[Policy]) -> tuple[Tensor, Tensor]:
+        """Each frame's codes, and their embedding. `rows` are the step's, and `policies` for the other codes."""
+
+    @abstractmethod
+    def inputs(self, frame_embeds: Tensor, text_rows: Tensor) -> Tensor: ...
+
+    def forbid(self, codes: Sequence[int]) -> None:
+        self.forbidden = torch.zeros(self.model.spec.vocabulary, device=self.model.device)
+        self.forbidden[[code for code in codes if code not in self.end_codes]] = -torch.inf
+
+
+def thinker_rows(checkpoint: Checkpoint, tokens: Sequence[int]) -> list[Tensor]:
+    """A few of the thinker's token embeddings, read without the rest of the table."""
+    text, weights = checkpoint.config.thinker_config.text_config, checkpoint.weights.under("thinker.model.")
+    shape = text.vocab_size, text.hidden_size
+    return [weights.read("embed_tokens.weight", shape, slice(token, token + 1)).cpu() for token in tokens]

@@ -1,0 +1,88 @@
+"""What only a GPU can show: bfloat16 at real size, NCCL in a CUDA graph, and peak memory."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from omnistage.cluster.bench.stand_in import write_stand_in
+from omnistage.configs import SHAPES
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import RawPrompt
+from omnistage.stages.families import create_encoder
+from omnistage.stages.kernels import DEFINITIONS, TRITON
+from omnistage.stages.runners.backbone import Backbone
+from omnistage.stages.speech.code2wav import Code2Wav
+from support.harness import run_one
+from support.media import CAT, COFFEE
+from support.models import checkpoint, context, noise, photo, relative_error, tokens
+
+pytestmark = pytest.mark.gpu
+VL, OMNI = "qwen2.5-vl-7b.json", "qwen3-omni-30b-a3b.json"
+
+
+def real_size(folder, shape, dtype="bfloat16", overrides=None, **config):
+    write_stand_in(folder, SHAPES / shape)
+    return replace(context(folder, "cuda", dtype, **config), load_format="dummy", hf_overrides=overrides or {})
+
+
+def test_a_one_rank_nccl_group_runs_inside_the_cuda_graph(tmp_path):
+    own = context(checkpoint("llama")[0], "cuda")
+    request = {"prompt": RawPrompt(list(range(40))), "sampling": {"max_tokens": 30, "ignore_eos": True}}
+    grouped = Backbone(replace(own, rendezvous=str(tmp_path / "store")))
+    assert grouped.model.ranks.backend == "nccl" and grouped.model.graphs
+    grouped.model.decoder.forward = None  # from here on only a replay can run the layers
+    assert tokens(run_one(grouped, request, ["text"])) == tokens(run_one(Backbone(own), request, ["text"]))
+
+
+def test_the_peak_memory_of_prompt_logprobs_does_not_grow_with_the_prompt(tmp_path):
+    overrides = {"text_config": {"num_hidden_layers": 2}}
+    runner = Backbone(real_size(tmp_path, VL, overrides=overrides, max_model_len=6000, prefix_cache=False))
+
+    def peak(length, ports):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        inputs = {"prompt": RawPrompt(list(range(length))), "sampling": {"max_tokens": 0}}
+        run_one(runner, inputs | {"request": {"prompt_logprobs": 1}}, ports)
+        return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+    peak(20, ["prompt_logprobs"])
+    plain, scored = ({length: peak(length, [port]) for length in (500, 5000)} for port in ("text", "prompt_logprobs"))
+    print("peak MB:", json.dumps({"plain": plain, "with prompt logprobs": scored}))
+    assert scored[5000] <= max(plain[5000], 1.25 * scored[500])
+    assert scored[5000] < 5000 * runner.model.spec.vocabulary * 4 / 2**20 / 4
+
+
+@pytest.mark.parametrize(("shape", "modality"), [(VL, "image"), (OMNI, "image"), (OMNI, "audio")])
+@torch.inference_mode()
+def test_packed_flash_attention_agrees_in_the_real_size_towers(tmp_path, shape, modality):
+    def rows(dtype, attention=None):
+        encoder = create_encoder(Checkpoint(real_size(tmp_path, shape, dtype, max_batch=1)), modality)
+        if attention:
+            encoder._tower.config._attn_implementation = attention
+        if modality == "audio":
+            return encoder.infer([encoder._features(noise(seconds)) for seconds in (11.3, 2)])
+        return encoder.infer([encoder.preprocess_picture(photo(path), False) for path in (CAT, COFFEE)])
+
+    exact = rows("float32")
+    assert relative_error(rows("bfloat16"), exact) <= 2 * relative_error(rows("bfloat16", "sdpa"), exact)
+
+
+@torch.inference_mode()
+def test_streamed_code2wav_agrees_with_transformers_at_real_size(tmp_path):
+    from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeCode2Wav
+
+    stand_in = Checkpoint(real_size(tmp_path, OMNI))
+    config, weights = stand_in.config.code2wav_config, stand_in.weights.under("code2wav.")
+    codes = torch.randint(2048, (2, 80, 16), generator=torch.Generator().manual_seed(0)).cuda()
+    exact, theirs = (
+        weights.as_type(dtype).load(Qwen3OmniMoeCode2Wav, config)(codes.transpose(1, 2))[:, 0]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    for dtype, kernels, limit in ((torch.float32, DEFINITIONS, 1e-3), (torch.bfloat16, TRITON, None)):
+        model = Code2Wav(config, weights.as_type(dtype), kernels)
+        state = torch.zeros(2, model.state_size, dtype=dtype, device="cuda")
+        chunks = [model.decode(codes[:, at : at + 8], codes.new_full((2,), at), state) for at in range(0, 80, 8)]
+        error = relative_error(torch.cat(chunks, 1)[:, model.missing_samples :], exact)
+        assert error <= (limit or 2 * relative_error(theirs, exact))

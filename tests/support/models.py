@@ -1,0 +1,138 @@
+"""Requests as our runners take them and as transformers takes them."""
+
+import functools
+import io
+import tempfile
+import threading
+import wave
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from omnistage.stages.chunks import Medium
+from omnistage.stages.runner import StageContext
+from omnistage.stages.runners.backbone import Backbone
+from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
+from support import tiny
+from support.harness import run_all
+
+_SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
+
+
+@functools.cache
+def checkpoint(name):
+    """A tiny checkpoint's folder, and the transformers model in it."""
+    folder = Path(_SCRATCH.name) / name
+    return folder, tiny.save(getattr(tiny, name), folder)
+
+
+def context(model, device="cpu", dtype="float32", max_batch=8, **config):
+    ports = tuple(Backbone.declaration.ports)
+    return StageContext(
+        stage="test", model=str(model), config=config, ports=ports, max_batch=max_batch, device=device, dtype=dtype
+    )
+
+
+def backbone(context, ranks=1):
+    """Other ranks run as threads of this process, over real gloo sockets."""
+    if ranks == 1:
+        return Backbone(context)
+    context = replace(context, ranks=ranks, rendezvous=f"{tempfile.mkdtemp(dir=_SCRATCH.name)}/store")
+    for rank in range(1, ranks):
+        threading.Thread(target=lambda rank=rank: Backbone(replace(context, rank=rank)).follow(), daemon=True).start()
+    return Backbone(context)
+
+
+def relative_error(found, expected):
+    found, expected = (torch.as_tensor(value).double().cpu() for value in (found, expected))
+    assert found.shape == expected.shape
+    return float((found - expected).norm() / expected.norm())
+
+
+def png(picture):
+    file = io.BytesIO()
+    picture.save(file, "PNG", icc_profile=None)
+    return file.getvalue()
+
+
+def photo(path, size=None):
+    picture = Image.open(path).convert("RGB")
+    return picture.resize(size) if size else picture
+
+
+def noise(seconds, seed=0):
+    """Samples at 16 kHz that a 16-bit file holds exactly."""
+    return (np.random.default_rng(seed).normal(0, 3000, int(seconds * 16000)).round() / 32768).astype(np.float32)
+
+
+def wav(samples):
+    with wave.open(file := io.BytesIO(), "wb") as out:
+        out.setparams((1, 2, 16000, 0, "NONE", ""))
+        out.writeframes((samples * 32768).astype("<i2").tobytes())
+    return file.getvalue()
+
+
+@dataclass
+class Question:
+    text: str
+    pictures: tuple = ()
+    sounds: tuple = ()
+    history: tuple = ()  # earlier (role, text) turns
+    detail: str = "high"
+
+    @property
+    def messages(self):
+        media = [{"type": "image"}] * len(self.pictures) + [{"type": "audio"}] * len(self.sounds)
+        earlier = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in self.history]
+        return [*earlier, {"role": "user", "content": [*media, {"type": "text", "text": self.text}]}]
+
+
+def encode(context, questions):
+    """Each question's backbone inputs, with the media of all encoded together."""
+    inputs = [{"prompt": question.messages} for question in questions]
+    media = {
+        "image": [[Medium(png(picture), question.detail) for picture in question.pictures] for question in questions],
+        "audio": [[Medium(wav(sound)) for sound in question.sounds] for question in questions],
+    }
+    for kind, runner in (("image", VisionRunner), ("audio", AudioRunner)):
+        if having := [index for index, own in enumerate(media[kind]) if own]:
+            results = run_all(runner(context), [({kind: media[kind][index]}, ["embeds"]) for index in having])
+            for index, result in zip(having, results):
+                assert not isinstance(result, Exception), result
+                [inputs[index][kind]] = result["embeds"]
+    return inputs
+
+
+def qwen_inputs(folder, model, question):
+    """What transformers' own processor makes of a question."""
+    names = {
+        "image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_pad|>",
+        "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>",
+        "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>",
+    }  # fmt: skip
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
+    parts = {
+        "tokenizer": tokenizer,
+        "image_processor": transformers.Qwen2VLImageProcessor.from_pretrained(folder),
+        "video_processor": transformers.Qwen2VLVideoProcessor(),
+    }
+    options = {"images": list(question.pictures) or None}
+    if model.config.model_type != "qwen2_5_vl":
+        parts["feature_extractor"] = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+        options["audio"] = list(question.sounds) or None
+    processor = getattr(transformers, type(model).__name__.replace("ForConditionalGeneration", "Processor"))(**parts)
+    text = tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
+    return processor(text=[text], return_tensors="pt", **options)
+
+
+def tokens(result):
+    assert not isinstance(result, Exception), result
+    return [token for chunk in result["text"] for token in chunk.token_ids]
+
+
+def text(result):
+    return "".join(chunk.text for chunk in result["text"])
