@@ -12,9 +12,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import ray.cloudpickle
+from prometheus_client import Metric
 
 from omnistage.cluster import parcels
+from omnistage.cluster.metrics import StageMeters
 from omnistage.cluster.placement import StagePlan
+from omnistage.cluster.watchdog import Watchdog
 from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.host import Host
 from omnistage.stages.messages import Cancel, Chunk, Command, Event, Finished, Open
@@ -22,6 +25,7 @@ from omnistage.stages.runner import Declaration, Runner
 
 log = logging.getLogger(__name__)
 HEARTBEAT_S = 1.0
+_FETCH_S = 7.0  # a tensor that has not come by then was on a node that is gone
 _LEASE_S = 30.0  # a pipeline that has not polled for this long is dead
 
 
@@ -31,13 +35,6 @@ class Report(NamedTuple):
     events: list[Event]
     load: int
     draining: bool
-
-
-class Status(NamedTuple):
-    active: int
-    queued: int
-    step_age_s: float
-    runner_metrics: dict[str, float]
 
 
 @dataclass
@@ -52,44 +49,78 @@ class StageActor:
 
     def __init__(self, plan: StagePlan) -> None:
         self._plan = plan
-        self._loaded = asyncio.Event()
+        self._meters = StageMeters()
+        self._host: Host
+        self._loaded = False
+        self._settled = asyncio.Event()  # it has loaded, or never will
+        self._draining = asyncio.Event()
         self._mailboxes: dict[str, _Mailbox] = {}
         self._owners: dict[str, str] = {}  # a job stays here until its pipeline lets it go
-        self._draining = False
+        self._active: set[str] = set()  # the host learns of a job only between steps
 
     async def load(self) -> None:
         runner = await asyncio.to_thread(self._build)
         loop = asyncio.get_running_loop()
 
         def send(events: list[Event]) -> None:
-            packed = [e._replace(value=parcels.pack(e.value)) if isinstance(e, Chunk) else e for e in events]
-            loop.call_soon_threadsafe(self._deliver, packed)
+            loop.call_soon_threadsafe(self._deliver, [_packed(e) if isinstance(e, Chunk) else e for e in events])
 
         context = self._plan.context
-        self._host = Host(runner, context.max_batch, send, side_threads=4 if context.device == "cuda" else 2)
-        self._loaded.set()
+        side_threads = 4 if context.device == "cuda" else 2
+        self._host = Host(runner, context.max_batch, send, self._meters.on_step, side_threads)
+        self._loaded = True
+        self._settled.set()
 
     async def run(self) -> None:
         """Returns only by raising, when the actor can serve no more."""
-        while not self._host.stopped.done():
-            await asyncio.wait([asyncio.wrap_future(self._host.stopped)], timeout=HEARTBEAT_S)
-            self._expire_leases()
-        raise StageError(f"the step loop stopped: {self._host.stopped.exception()}")
+        watchdog = Watchdog(self._host, self._plan.context.device, self._plan.step_timeout_s)
+        stopped = asyncio.wrap_future(self._host.stopped)
+        while not (fault := f"its step loop stopped: {stopped.exception()}" if stopped.done() else watchdog.hang()):
+            await asyncio.wait([stopped], timeout=HEARTBEAT_S / 2)
+            now = time.monotonic()
+            for client in [client for client, box in self._mailboxes.items() if now - box.polled > _LEASE_S]:
+                await self.detach(client)
+        log.error("stage %r: %s", self._plan.id, fault)
+        self._deliver([Finished(job, "failed", StageError(fault), 0, 0) for job in self._active])
+        await asyncio.sleep(0.1)  # so that the pipelines hear why, before the actor is killed
+        raise StageError(fault)
 
-    async def attach(self, client: str) -> Declaration:
-        await self._loaded.wait()
+    async def attach(self, client: str) -> Declaration | None:
+        """None if this replica takes no new pipeline."""
+        await self._settled.wait()
+        if self._draining.is_set():
+            return None
         self._mailboxes[client] = _Mailbox()
         return replace(self._host.runner.declaration, settings=None, download=None)
 
+    async def detach(self, client: str) -> None:
+        self._mailboxes.pop(client, None)
+        if orphans := [job for job, owner in self._owners.items() if owner == client]:
+            self._owners = {job: owner for job, owner in self._owners.items() if owner != client}
+            self._host.post([Cancel(job) for job in orphans])
+
     async def submit(self, client: str, commands: list[Command]) -> None:
         """A pipeline sends its next commands only when this has returned, which keeps them in order."""
+        fetching = {}
+        for index, command in enumerate(commands):
+            if isinstance(command, Chunk):
+                if refs := parcels.refs_in(command.value):
+                    fetching[index] = self._fetched(command, refs)
+                else:
+                    commands[index] = command._replace(value=parcels.unpack(command.value, {}))
+        for index, fetched in zip(fetching, await asyncio.gather(*fetching.values())):
+            commands[index] = fetched
+        if client not in self._mailboxes:
+            return  # it detached meanwhile, and nobody would end its jobs
         for index, command in enumerate(commands):
             if isinstance(command, Open):
                 self._owners[command.job] = client
+                self._active.add(command.job)
             elif isinstance(command, Cancel):
                 self._owners.pop(command.job, None)
-            elif isinstance(command, Chunk):
-                commands[index] = await self._opened(command)
+            elif isinstance(command, Finished):
+                self._deliver([command])
+                commands[index] = Cancel(command.job)
         self._host.post(commands)
 
     async def poll(self, client: str) -> Report:
@@ -99,19 +130,30 @@ class StageActor:
                 await mailbox.filled.wait()
         events, mailbox.events, mailbox.polled = mailbox.events, [], time.monotonic()
         mailbox.filled.clear()
-        return Report(events, self._host.active, self._draining)
+        return Report(events, len(self._active), self._draining.is_set())
 
-    async def status(self) -> Status:
-        host, began = self._host, self._host.step_began
-        return Status(host.active, host.queued, time.monotonic() - began if began else 0, dict(host.runner.metrics()))
+    async def active(self) -> int:
+        return len(self._active)
+
+    async def metrics(self) -> list[Metric]:
+        if not self._loaded:
+            return []
+        active, host = len(self._active), self._host
+        queued = min(active, host.queued + max(0, active - host.active))
+        return self._meters.collect(active, queued, host.runner.metrics())
+
+    async def retiring(self) -> None:
+        """Returns when the replica is stopped on purpose; if it dies, the call fails."""
+        await self._draining.wait()
 
     async def drain(self) -> None:
-        """Returns when the pipelines have gone elsewhere, and no request needs this actor or its refs."""
-        self._draining = True
+        """Returns when every pipeline has let go, so that no request needs this actor or its refs."""
+        self._draining.set()
+        self._settled.set()
         for mailbox in self._mailboxes.values():
             mailbox.filled.set()
-        await asyncio.sleep(HEARTBEAT_S / 2)
-        while self._owners:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+        while self._mailboxes:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
     def _build(self) -> Runner:
@@ -134,27 +176,34 @@ class StageActor:
         gc.freeze()  # a full collection over the imported libraries would stall the streams
         return runner
 
-    async def _opened(self, chunk: Chunk) -> Command:
+    async def _fetched(self, chunk: Chunk, refs: list[Any]) -> Any:
+        """The chunk with its tensors, or else its job's ending."""
         try:
-            fetched = {ref: await ref for ref in parcels.refs_in(chunk.value)}
+            async with asyncio.timeout(_FETCH_S):
+                fetched = {ref: await ref for ref in refs}
             return chunk._replace(value=parcels.unpack(chunk.value, fetched))
         except Exception as error:
             lost = StageError(f"its input {chunk.stream!r} was lost: {type(error).__name__}")
-            self._deliver([Finished(chunk.job, "failed", lost, 0, 0)])
-            return Cancel(chunk.job)
+            return Finished(chunk.job, "failed", lost, 0, 0)
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:
+            if isinstance(event, Finished) and event.job in self._active:
+                self._active.remove(event.job)
+                self._meters.wait.observe(event.queued_s)
             if mailbox := self._mailboxes.get(self._owners.get(event.job, "")):
                 mailbox.events.append(event)
                 mailbox.filled.set()
 
-    def _expire_leases(self) -> None:
-        now = time.monotonic()
-        self._mailboxes = {client: box for client, box in self._mailboxes.items() if now - box.polled < _LEASE_S}
-        if orphans := [job for job, client in self._owners.items() if client not in self._mailboxes]:
-            self._owners = {job: client for job, client in self._owners.items() if client in self._mailboxes}
-            self._host.post([Cancel(job) for job in orphans])
+
+def _packed(chunk: Chunk) -> Event:
+    """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
+    try:
+        return chunk._replace(value=parcels.pack(chunk.value))
+    except Exception as error:
+        log.exception("request %s failed", chunk.job)
+        unsent = StageError(f"its output {chunk.stream!r} could not be stored: {type(error).__name__}")
+        return Finished(chunk.job, "failed", unsent, 0, 0)
 
 
 class TensorParallelActor(StageActor):
@@ -177,5 +226,5 @@ class TensorParallelActor(StageActor):
 def actor_class(plan: StagePlan) -> Any:
     """Ray makes a process's title from its actor's class name, so each stage gets a class of its own."""
     base = TensorParallelActor if plan.tensor_parallel else StageActor
-    rank = f".rank{plan.context.rank}" if plan.context.ranks > 1 else ""
-    return ray.remote(type(f"Stage[{plan.id}{rank}]", (base,), {}))
+    rank = f"-rank{plan.context.rank}" if plan.context.ranks > 1 else ""
+    return ray.remote(type(f"Stage[{plan.id.replace('.', '_')}{rank}]", (base,), {}))  # Ray cuts a title at a dot

@@ -3,14 +3,15 @@
 import asyncio
 import hashlib
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from omnistage.cluster.flow import Flow
 from omnistage.cluster.links import Links
+from omnistage.cluster.metrics import Record, outcome_of
 from omnistage.stages.chunks import RawPrompt
-from omnistage.stages.errors import InputError, OverloadedError, listed, quoted
+from omnistage.stages.errors import InputError, OverloadedError, StageError, listed, quoted
 from omnistage.stages.graph import REQUEST, Graph
 from omnistage.stages.options import Limits, LlmRequest, Sampling, Style, TalkerSampling, parse_options
 from omnistage.stages.routing import route
@@ -35,8 +36,8 @@ class Service:
 class Dispatcher:
     """Lives on one event loop."""
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, service: Service, on_end: Callable[[Record], None] = lambda record: None) -> None:
+        self.service, self._on_end = service, on_end
         self.links = Links(service.namespace)
         self.flows: dict[str, Flow] = {}
 
@@ -65,10 +66,23 @@ class Dispatcher:
         id: str | None = None,
     ) -> Flow:
         """Empty fields count as absent. `ports` gives the value of a `stage:port`, so that stage need not run."""
+        id = id or uuid.uuid4().hex
+        try:
+            return self._start(fields, wanted, ports or {}, id)
+        except (InputError, StageError) as error:
+            self._on_end(Record(id, outcome=outcome_of(error), error=str(error)))
+            raise
+
+    async def close(self) -> None:
+        for flow in list(self.flows.values()):
+            flow.close()
+        await self.links.close()
+
+    def _start(self, fields: Mapping[str, Any], wanted: Collection[str], ports: Mapping[str, Any], id: str) -> Flow:
         limits = self.service.limits
         fields = {name: value for name, value in fields.items() if value}
         _check_size(fields, limits)
-        hops = route(self.service.graph, [*(f"{REQUEST}:{name}" for name in fields), *(ports or ())], wanted)
+        hops = route(self.service.graph, [*(f"{REQUEST}:{name}" for name in fields), *ports], wanted)
         readers: dict[str, list[Declaration]] = {name: [] for name in fields}
         for hop in hops:
             declaration = self.declaration(hop.stage)
@@ -80,7 +94,7 @@ class Dispatcher:
 
         affinity = _affinity(fields)
         flow = Flow(
-            id or uuid.uuid4().hex,
+            id,
             hops,
             wanted,
             lambda stage: self.links.choose(stage, affinity),
@@ -88,17 +102,12 @@ class Dispatcher:
             self._forget,
         )
         self.flows[flow.id] = flow
-        flow.start({f"{REQUEST}:{name}": value for name, value in fields.items()} | dict(ports or {}))
+        flow.start({f"{REQUEST}:{name}": value for name, value in fields.items()} | dict(ports))
         return flow
-
-    async def close(self) -> None:
-        for flow in list(self.flows.values()):
-            flow.close()
-        await asyncio.sleep(0)  # lets the links send the cancellations
-        await self.links.close()
 
     def _forget(self, flow: Flow) -> None:
         del self.flows[flow.id]
+        self._on_end(flow.record)
 
 
 def terminal(graph: Graph, role: str) -> str:

@@ -1,4 +1,4 @@
-"""One request on its way through the stages. It forwards chunks and never looks inside them."""
+"""One request on its way through the stages. It forwards chunks and never opens their tensors."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from omnistage.cluster.links import Link
+from omnistage.cluster.metrics import Record, outcome_of
 from omnistage.stages.errors import InputError, StageError
 from omnistage.stages.messages import Chunk, Command, End, Ending, Event, Hold, Open
 from omnistage.stages.routing import Hop
@@ -54,6 +55,7 @@ class Flow:
     ) -> None:
         self.id = id
         self.began = time.monotonic()
+        self.record = Record(id, self.began)
         self.timeline: list[Visit] = []
         self.ending: Ending | None = None
         self.error: Exception | None = None
@@ -115,7 +117,7 @@ class Flow:
             if isinstance(event.error, InputError):
                 self._end("failed", event.error)
             elif event.ending != "done":
-                self._end("failed", StageError(f"stage {stage!r} failed: {event.error or event.ending}"))
+                self._end("failed", StageError(f"stage {stage!r} failed: {event.error or event.ending}"), stage)
             else:
                 for port in leg.hop.ports:
                     self._forward(f"{stage}:{port}", End(self.id, port))
@@ -125,7 +127,7 @@ class Flow:
 
     def on_lost(self, stage: str, error: StageError) -> None:
         if not self._legs[stage].finished:
-            self._end("failed", error)
+            self._end("failed", error, stage)
 
     def _forward(self, source: str, message: Chunk | End) -> None:
         for leg, name in self._readers.get(source, ()):
@@ -136,6 +138,7 @@ class Flow:
                 leg.link.send([message._replace(stream=name)])
         if source in self._wanted and isinstance(message, Chunk):
             self._unread.append(Output(source, message.value))
+            self.record.note(message.value)
             self._changed.set()
             if not self._held and len(self._unread) >= _MOST_UNREAD:
                 self._hold(True)
@@ -159,10 +162,12 @@ class Flow:
             if leg.link and not leg.finished and not self.ending:
                 leg.link.send([Hold(self.id, held)])
 
-    def _end(self, ending: Ending, error: Exception | None) -> None:
+    def _end(self, ending: Ending, error: Exception | None, culprit: str = "") -> None:
         if self.ending:
             return
         self.ending, self.error = ending, error
+        self.record.outcome, self.record.seconds = outcome_of(error) if error else ending, time.monotonic() - self.began
+        self.record.error, self.record.culprit = str(error or ""), culprit
         self._deadline.cancel()
         self._changed.set()
         for leg in self._legs.values():

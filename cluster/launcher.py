@@ -16,7 +16,9 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray._private.state import available_resources_per_node
+from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader
 
 from omnistage.cluster.placement import Node
@@ -34,6 +36,7 @@ def quiet_environment(home: Path) -> Iterator[None]:
     """Ray processes that start inside this query no cloud metadata, report no usage, and use loopback."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # with it Ray does not ask which cloud this is
     (home / ".ray").mkdir(mode=0o700, exist_ok=True)
+    (home / ".ray" / "auth_token").touch(mode=0o600)
     (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # Ray would announce one that it made
     real_home = Path.home()
     caches = {"XDG_CACHE_HOME": str(real_home / ".cache"), "TRITON_HOME": str(real_home)}
@@ -42,6 +45,7 @@ def quiet_environment(home: Path) -> Iterator[None]:
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "omnistage.cluster.proxy.middlewares",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     with mock.patch.dict(os.environ, changes), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
@@ -54,7 +58,11 @@ def connect(address: str | None = None, **resources: Any) -> Iterator[None]:
     global _users
     with _lock:
         if not ray.is_initialized():
-            _connection.enter_context(_joined(address) if address else _embedded(resources))
+            with contextlib.ExitStack() as stack:
+                # Ray prints a paragraph for each worker that dies, whatever it is told; its own logs keep them.
+                stack.enter_context(mock.patch.object(ray._private.worker, "print_to_stdstream", lambda *_, **__: None))
+                stack.enter_context(_joined(address) if address else _embedded(resources))
+                _connection.push(stack.pop_all())
         elif address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
             raise ConfigError(f"address is {address!r}, but this process is connected to the Ray at {current}")
         _users += 1
@@ -75,6 +83,13 @@ def nodes(free: bool = False) -> list[Node]:
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     resources = available_resources_per_node() if free else alive
     return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources.values()]
+
+
+def this_machine() -> Node:
+    """As a Ray that started here would count it."""
+    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
+    gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
+    return Node(get_num_cpus(), gpus if visible is None else min(gpus, len(visible)))
 
 
 @contextlib.contextmanager

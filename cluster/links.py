@@ -1,10 +1,11 @@
 """A pipeline's connections to the stages' actors, and the choice among a stage's replicas."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import ray
@@ -19,9 +20,10 @@ _SILENCE_S = 8.0  # an actor answers each poll within a heartbeat, so by now its
 _AFFINITY_SLACK = 4  # the extra requests worth queueing behind, to find a prefix cached
 
 
-def find_actors(namespace: str) -> list[str]:
-    """The names, `stage:replica`, of the live rank-0 actors."""
-    return [found["name"] for found in ray.util.list_named_actors(True) if found["namespace"] == namespace]
+def find_actors(namespace: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    """The live rank-0 actors by their names, `stage:replica`."""
+    names = [found["name"] for found in ray.util.list_named_actors(True) if found["namespace"] == namespace]
+    return {name: known.get(name) or ray.get_actor(name, namespace) for name in names}
 
 
 class Listener(Protocol):
@@ -32,8 +34,8 @@ class Listener(Protocol):
 class Link:
     """One call each way is in flight at a time, so whatever piles up meanwhile travels as one message."""
 
-    def __init__(self, name: str, actor: Any) -> None:
-        self.name, self.actor = name, actor
+    def __init__(self, name: str, actor: Any, is_replaced: Callable[[str], bool]) -> None:
+        self.name, self.actor, self._is_replaced = name, actor, is_replaced
         self.stage = name.partition(":")[0]
         self.declaration: Declaration | None = None  # known once the runner has loaded
         self.draining = False
@@ -42,10 +44,6 @@ class Link:
         self._listeners: dict[str, Listener] = {}
         self._commands: list[Command] = []
         self._pending = asyncio.Event()
-
-    @property
-    def ready(self) -> bool:
-        return self.declaration is not None and not self.draining
 
     def join(self, job: str, listener: Listener) -> None:
         self._listeners[job] = listener
@@ -61,18 +59,24 @@ class Link:
         self._pending.set()
 
     async def run(self) -> None:
+        """Returns when the replica is lost, or is draining and no longer needed."""
         try:
             self.declaration = await self.actor.attach.remote(self._client)
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._submit())
-                tasks.create_task(self._poll())
+            if self.declaration:
+                async with asyncio.TaskGroup() as tasks:
+                    submitting = tasks.create_task(self._submit())
+                    await self._poll()
+                    submitting.cancel()
         except Exception as error:
             log.warning("lost replica %s: %r", self.name, error)
         finally:
             self.declaration = None
-            listeners, self._listeners = self._listeners, {}
+            listeners, self._listeners, self._commands = self._listeners, {}, []
             for listener in listeners.values():
                 listener.on_lost(self.stage, StageError(f"stage {self.stage!r} died while it held the request"))
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+                async with asyncio.timeout(1):
+                    await self.actor.detach.remote(self._client)
 
     async def _submit(self) -> None:
         while await self._pending.wait():
@@ -82,9 +86,11 @@ class Link:
             del call  # it keeps the refs in its arguments alive
 
     async def _poll(self) -> None:
-        while True:
+        # A stage's last replica is kept while it drains: a request that is still in an earlier stage needs it.
+        while not (self.draining and not self._listeners and self._is_replaced(self.stage)):
             async with asyncio.timeout(_SILENCE_S):
                 self._handle(await self.actor.poll.remote(self._client))
+        self.declaration = None
 
     def _handle(self, report: Any) -> None:
         self.load, self.draining = report.load, report.draining
@@ -102,7 +108,9 @@ class Links:
         self._tasks = {asyncio.create_task(self._discover())}
 
     def of(self, stage: str) -> list[Link]:
-        return [link for link in self._links.values() if link.stage == stage and link.ready]
+        """The replicas for a new request."""
+        loaded = [link for link in self._links.values() if link.stage == stage and link.declaration]
+        return [link for link in loaded if not link.draining] or loaded
 
     def require(self, stage: str) -> list[Link]:
         if not (links := self.of(stage)):
@@ -124,13 +132,18 @@ class Links:
     async def _discover(self) -> None:
         while True:
             try:
-                for name in set(await asyncio.to_thread(find_actors, self._namespace)) - set(self._links):
-                    self._links[name] = link = Link(name, await asyncio.to_thread(ray.get_actor, name, self._namespace))
-                    self._tasks.add(task := asyncio.create_task(self._keep(link)))
-                    task.add_done_callback(self._tasks.discard)
+                known = {name: link.actor for name, link in self._links.items()}
+                for name, actor in (await asyncio.to_thread(find_actors, self._namespace, known)).items():
+                    if name not in known:
+                        self._links[name] = link = Link(name, actor, self._has_staying_replica)
+                        self._tasks.add(task := asyncio.create_task(self._keep(link)))
+                        task.add_done_callback(self._tasks.discard)
             except Exception as error:  # an actor died meanwhile, or the head node is away
                 log.warning("cannot list the replicas: %r", error)
             await asyncio.sleep(_DISCOVERY_S)
+
+    def _has_staying_replica(self, stage: str) -> bool:
+        return any(not link.draining for link in self.of(stage))
 
     async def _keep(self, link: Link) -> None:
         await link.run()

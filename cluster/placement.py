@@ -35,6 +35,10 @@ class StagePlan:
     def id(self) -> str:
         return self.context.stage
 
+    def size(self) -> tuple[float, float]:
+        """The GPUs and cores of one replica."""
+        return self.gpu * self.context.ranks, self.cpus * self.context.ranks
+
 
 def place(blueprint: Blueprint, nodes: Sequence[Node]) -> list[StagePlan]:
     deployment, stages = blueprint.deployment, list(blueprint.stages.values())
@@ -74,7 +78,7 @@ def shortfall(plans: Sequence[StagePlan], nodes: Sequence[Node]) -> str | None:
     """What is missing for the minimum replicas, packing the largest first; None if they fit."""
     cpus = [node.cpus for node in nodes]
     gpus = [[1.0] * int(node.gpus) + [node.gpus % 1] for node in nodes]
-    for plan in sorted(plans, key=lambda plan: (-plan.gpu, -plan.cpus)):
+    for plan in sorted(plans, key=StagePlan.size, reverse=True):
         ranks = plan.context.ranks
         for replica in range(plan.replicas.min):
             for index in range(len(nodes)):

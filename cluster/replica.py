@@ -12,10 +12,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from omnistage.cluster.actors import actor_class
+from omnistage.cluster import scaling
+from omnistage.cluster.actors import HEARTBEAT_S, actor_class
 from omnistage.cluster.placement import StagePlan
 from omnistage.stages.errors import ConfigError, StageError
 
+_FROZEN_S = 20  # its requests failed long before; this only decides when the replica is replaced
 _LOAD_FAILURE = re.compile(r"omnistage load failure: (\[\".*\"\])")
 
 
@@ -34,6 +36,7 @@ class StageReplica:
         self._plan = plan
         self._actors: list[Any] = []
         self._fault: str | None = None
+        self._load = 0
         self._meeting_place = tempfile.TemporaryDirectory(prefix="omnistage-ranks-")
         rendezvous = f"{self._meeting_place.name}/store" if plan.context.ranks > 1 else ""
         group = ray.util.get_current_placement_group()
@@ -50,14 +53,18 @@ class StageReplica:
             await asyncio.gather(*(actor.load.remote() for actor in self._actors))
         except Exception as error:
             self._fall(str(error))
-            cause = getattr(error, "cause", None) or error
-            message = json.dumps([type(cause).__name__, f"stage {plan.id!r} did not load: {cause}"])
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
+            reason = cause or "its process died, perhaps for want of memory"
+            message = json.dumps([type(cause).__name__, f"stage {plan.id!r} did not load: {reason}"])
             raise RuntimeError(f"omnistage load failure: {message}") from None
         self._watch = asyncio.create_task(self._watch_actors())
 
     async def check_health(self) -> None:
         if self._fault:
             raise StageError(f"stage {self._plan.id!r}: {self._fault}")
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {scaling.LOAD: self._load}
 
     async def __del__(self) -> None:
         if self._actors and not self._fault:
@@ -67,9 +74,15 @@ class StageReplica:
 
     async def _watch_actors(self) -> None:
         try:
-            await asyncio.gather(*(actor.run.remote() for actor in self._actors))
+            await asyncio.gather(self._ask_for_load(), *(actor.run.remote() for actor in self._actors))
         except Exception as error:
-            self._fall(str(error))
+            self._fall(str(error) or f"it did not answer for {_FROZEN_S} s")
+
+    async def _ask_for_load(self) -> None:
+        while True:
+            async with asyncio.timeout(_FROZEN_S):
+                self._load = await self._actors[0].active.remote()
+            await asyncio.sleep(HEARTBEAT_S)
 
     def _fall(self, reason: str) -> None:
         """Kills every rank, so that none waits in a collective and the pipelines see the failure at once."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from omnistage.cluster import application, launcher
 from omnistage.cluster.blueprint import Blueprint
@@ -42,9 +43,10 @@ def deploy(
             root = application.bind_server(blueprint, plans, service, http.api_key)
         else:
             root = application.bind_stages(plans, service)
+        with _serve_hushed():
+            started_serve = _start_serve(http)
         try:
             with _serve_hushed():
-                _start_serve(http)
                 target = serve.RunTarget(root, name=service.namespace, route_prefix="/" if http else None)
                 serve.run_many(
                     [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
@@ -53,8 +55,20 @@ def deploy(
             yield service
         finally:
             if not launcher.is_last_user_of_embedded():  # that one goes down whole, which is quicker
-                with _serve_hushed():
-                    serve.delete(service.namespace)
+                drain(service)
+                if started_serve and not serve.status().applications:
+                    with _serve_hushed():
+                        serve.shutdown()  # its HTTP settings would bind whoever comes next
+
+
+def drain(service: Service, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Takes no more requests, and returns when those in flight have ended or had their time."""
+    with _serve_hushed():
+        serve.delete(service.namespace, _blocking=False)  # Serve's own wait gives up before the drain does
+    deadline = time.monotonic() + application.DRAIN_S + 10
+    while service.namespace in serve.status().applications and time.monotonic() < deadline:
+        meanwhile()
+        time.sleep(0.1)
 
 
 def _check_port(http: Http) -> None:
@@ -80,17 +94,26 @@ def _serve_hushed() -> Iterator[None]:
         logger.removeFilter(only_errors)
 
 
-def _start_serve(http: Http | None) -> None:
-    from ray.serve.context import _get_global_client
-
+def _start_serve(http: Http | None) -> bool:
+    """False if it runs already."""
     if (running := _get_global_client(raise_if_no_controller_running=False)) is None:
         options = {"host": http.host, "port": http.port} if http else None
         serve.start(proxy_location="HeadOnly" if http else "Disabled", http_options=options)
-    elif http and (running.http_config.host, running.http_config.port) != (http.host, http.port):
+        return True
+    if not http:
+        return False
+    if not serve.status().proxies:
+        raise ConfigError("Serve already runs on this cluster, without HTTP; stop its applications first")
+    if (running.http_config.host, running.http_config.port) != (http.host, http.port):
         raise ConfigError(
             f"Serve already runs on this cluster, with HTTP on {running.http_config.host}:{running.http_config.port}; "
             "pass that as --host and --port"
         )
+    if taken := [
+        name for name, app in running.get_serve_details()["applications"].items() if app["route_prefix"] == "/"
+    ]:
+        raise ConfigError(f"the application {taken[0]!r} already serves HTTP on this cluster; stop it first")
+    return False
 
 
 def _wait_for_room(blueprint: Blueprint, progress: Progress) -> list[StagePlan]:

@@ -46,7 +46,8 @@ class Host:
         self._inbox: queue.SimpleQueue[Iterable[Command] | None] = queue.SimpleQueue()
         self._outbox: list[Event] = []
         self._side = ThreadPoolExecutor(side_threads, "prepare")
-        threading.Thread(target=self._run, name="step", daemon=True).start()
+        self.thread = threading.Thread(target=self._run, name="step", daemon=True)
+        self.thread.start()
 
     def post(self, commands: Iterable[Command]) -> None:
         self._inbox.put(commands)
@@ -59,12 +60,14 @@ class Host:
         try:
             busy = False
             while self._receive(wait=not busy):
+                self.step_began = time.monotonic()  # opening and closing may hang too
                 self._retire()
                 self._admit()
                 self._count()
                 busy = self._step_seated()
                 busy |= self._retire()
                 self._count()
+                self.step_began = None
                 if self._outbox:
                     events, self._outbox[:] = list(self._outbox), []
                     self._send(events)
@@ -147,9 +150,7 @@ class Host:
         if not jobs:
             return False
         sent, began = len(self._outbox), time.monotonic()
-        self.step_began = began
         more = self._step(jobs)
-        self.step_began = None
         if more or len(self._outbox) > sent:
             self._on_step(len(jobs), time.monotonic() - began)
         return more

@@ -1,13 +1,24 @@
 """The Serve deployment that holds the HTTP application and its dispatcher."""
 
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omnistage.cluster import scaling
 from omnistage.cluster.api.app import create_app
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher, Service
+from omnistage.cluster.proxy import AwaitReceipts
+from omnistage.cluster.reporter import Reporter
+
+_LINKING_S = 5
 
 
 @serve.ingress()
@@ -15,7 +26,46 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, service: Service, settings: ServerSettings, api_key: str | None, *stages: Any
     ) -> None:
-        self._dispatcher, self._settings, self._api_key = Dispatcher(service), settings, api_key
+        self._reporter = Reporter()
+        self._dispatcher = Dispatcher(service, self._reporter.records.append)
+        self._settings, self._api_key = settings, api_key
+        # A replica that joins a running service must not refuse its first requests.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._dispatcher.ready(), _LINKING_S)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._dispatcher, self._settings, self._api_key)
+        app = create_app(self._dispatcher, self._settings, self._api_key)
+        app.add_api_route("/metrics", self._metrics, include_in_schema=False)
+        app.add_middleware(_CountResponses, counter=lambda: self._reporter.responses)
+        app.add_middleware(AwaitReceipts)
+        return app
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {scaling.LOAD: len(self._dispatcher.flows)}
+
+    async def __del__(self) -> None:
+        """Serve calls it when the last request has ended. The stages wait for this before they stop."""
+        await self._dispatcher.close()
+        await self._reporter.close()
+
+    async def _metrics(self) -> Response:
+        try:
+            return Response(await self._reporter.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        except ConnectionError as error:
+            return Response(str(error), 503, media_type="text/plain")
+
+
+class _CountResponses:
+    def __init__(self, app: ASGIApp, counter: Callable[[], Counter[int]]) -> None:
+        self._app, self._counter = app, counter
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope.get("path", "").startswith("/v1/"):
+            return await self._app(scope, receive, send)
+
+        async def send_and_count(message: Message) -> None:
+            if "status" in message:
+                self._counter()[message["status"]] += 1
+            await send(message)
+
+        await self._app(scope, receive, send_and_count)

@@ -1,0 +1,127 @@
+"""Every metric's definition. A replica keeps its own; the monitor keeps those of requests, and joins them all."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from omnistage.stages.chunks import SAMPLE_RATE, Audio, Text
+from omnistage.stages.errors import InputError, OverloadedError, UnavailableError
+
+OUTCOMES = ("done", "cancelled", "invalid", "overloaded", "unavailable", "failed")
+_SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_LONG = (0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_FACTORS = (0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
+_BATCHES = tuple(2**power for power in range(10))
+
+
+def outcome_of(error: Exception) -> str:
+    kinds = (InputError, "invalid"), (OverloadedError, "overloaded"), (UnavailableError, "unavailable")
+    return next((outcome for kind, outcome in kinds if isinstance(error, kind)), "failed")
+
+
+@dataclass
+class Record:
+    """What became of one request. Times are seconds from its start."""
+
+    id: str
+    began: float = field(default_factory=time.monotonic)
+    outcome: str = ""
+    seconds: float | None = None  # a request that was refused took none
+    error: str = ""
+    culprit: str = ""  # the stage that failed it
+    tokens: list[float] = field(default_factory=list)
+    first_audio: float | None = None
+    audio_seconds: float = 0
+
+    def note(self, output: Any) -> None:
+        if isinstance(output, Text):
+            self.tokens += [time.monotonic() - self.began] * len(output.token_ids)
+        elif isinstance(output, Audio):
+            self.first_audio = self.first_audio or time.monotonic() - self.began
+            self.audio_seconds += len(output.samples) / SAMPLE_RATE
+
+    def line(self) -> str:
+        took = "" if self.seconds is None else f" after {self.seconds:.3f} s"
+        return f"request {self.id} {self.outcome}{took}" + (f": {self.error!r}" if self.error else "")
+
+
+class RequestMeters:
+    """One set for a whole service, however many ingress replicas it has."""
+
+    def __init__(self, stages: Iterable[str]) -> None:
+        self.registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "omnistage", "registry": self.registry}
+        self.responses = Counter("http_responses", "Replies of the /v1 routes, by status.", ["code"], **ours)
+        self.restarts = Counter("stage_restarts", "Replicas that died or hung, to be replaced.", ["stage"], **ours)
+        self._errors = Counter("stage_errors", "Requests that the stage failed.", ["stage"], **ours)
+        self._requests = Counter("requests", "Requests that ended, by outcome.", ["outcome"], **ours)
+        self._duration = Histogram("request_duration_seconds", "Of requests that were done.", buckets=_LONG, **ours)
+        self._first_token = Histogram("time_to_first_token_seconds", "Time to first token.", buckets=_LONG, **ours)
+        self._first_audio = Histogram("time_to_first_audio_seconds", "Time to first audio.", buckets=_LONG, **ours)
+        self._gap = Histogram("inter_token_latency_seconds", "Gap between two tokens.", buckets=_SHORT, **ours)
+        self._factor = Histogram("real_time_factor", "Seconds taken per second spoken.", buckets=_FACTORS, **ours)
+        # A series must exist at zero, or `increase` misses its first event.
+        for stage in stages:
+            self.restarts.labels(stage)
+            self._errors.labels(stage)
+        for outcome in OUTCOMES:
+            self._requests.labels(outcome)
+
+    def observe(self, record: Record) -> None:
+        self._requests.labels(record.outcome).inc()
+        if record.culprit:
+            self._errors.labels(record.culprit).inc()
+        if record.tokens:
+            self._first_token.observe(record.tokens[0])
+        for earlier, later in zip(record.tokens, record.tokens[1:]):
+            self._gap.observe(later - earlier)
+        if record.first_audio is not None:
+            self._first_audio.observe(record.first_audio)
+        if record.outcome == "done" and record.seconds is not None:
+            self._duration.observe(record.seconds)
+            if record.audio_seconds:
+                self._factor.observe(record.seconds / record.audio_seconds)
+
+
+class StageMeters:
+    """One replica's. The monitor adds the labels."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "omnistage_stage", "registry": self._registry}
+        self.wait = Histogram("queue_wait_seconds", "Time from arrival to admission.", buckets=_SHORT, **ours)
+        self._batch = Histogram("batch_size", "Requests in one step.", buckets=_BATCHES, **ours)
+        self._step = Histogram("step_seconds", "Time of one step.", buckets=_SHORT, **ours)
+
+    def on_step(self, jobs: int, seconds: float) -> None:
+        self._batch.observe(jobs)
+        self._step.observe(seconds)
+
+    def collect(self, active: int, queued: int, of_runner: Mapping[str, float]) -> list[Metric]:
+        families = [
+            *self._registry.collect(),
+            GaugeMetricFamily("omnistage_stage_active_requests", "Requests queued or running.", active),
+            GaugeMetricFamily("omnistage_stage_queued_requests", "Requests waiting for admission.", queued),
+        ]
+        for name, value in of_runner.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families.append(kind(f"omnistage_{name}", f"The runner's {name.replace('_', ' ')}.", value))
+        return families
+
+
+def joined(stages: Iterable[str], replicas: Mapping[str, list[Metric]]) -> list[Metric]:
+    """One family for each name, from replicas called `stage:replica`."""
+    count = GaugeMetricFamily("omnistage_stage_replicas", "Replicas that are loaded and answer.", labels=["stage"])
+    for stage in stages:
+        count.add_metric([stage], sum(name.partition(":")[0] == stage for name in replicas))
+    whole: dict[str, Metric] = {}
+    for name, families in replicas.items():
+        labels = dict(zip(("stage", "replica"), name.split(":")))
+        for family in families:
+            into = whole.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            into.samples += [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+    return [count, *whole.values()]
