@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,10 +57,11 @@ def attend(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
 
 @jit
 def _scan_keys(
-    query: Any, lengths: Any, start: Any, stop: Any, table: Any, keys: Any, values: Any, scale: Any,
-    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-) -> Any:  # fmt: skip
+    query: tl.tensor, lengths: tl.tensor, start: tl.tensor, stop: tl.tensor, table: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, scale: tl.tensor,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Online softmax over keys [start, stop): the weighted values, and the log2 of the weights' sum."""
     column = tl.arange(0, BLOCK_DIM)[None, :]
     peak = tl.full([ROWS], -1e30, tl.float32)
@@ -87,10 +86,10 @@ def _scan_keys(
 
 @jit(do_not_specialize=["splits"])
 def _attend_singles(
-    queries: Any, keys: Any, values: Any, lengths: Any, table_starts: Any, tables: Any,
-    out: Any, log_masses: Any, scale: Any, splits: Any,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor,
+    tables: tl.tensor, out: tl.tensor, log_masses: tl.tensor, scale: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token's query heads that share a KV head, over one split of its keys."""
     token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -112,7 +111,7 @@ def _attend_singles(
 
 @jit(do_not_specialize=["splits"])
 def _join_splits(
-    parts: Any, log_masses: Any, out: Any, splits: Any,
+    parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor, splits: tl.tensor,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
@@ -126,10 +125,10 @@ def _join_splits(
 
 @jit
 def _attend_tiles(
-    queries: Any, keys: Any, values: Any, lengths: Any, table_starts: Any, tables: Any,
-    out: Any, tiles: Any, scale: Any,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor,
+    tables: tl.tensor, out: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head of a run of tokens from one sequence."""
     head, tile = tl.program_id(0), tl.program_id(1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,9 +26,8 @@ def mix_experts(x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, top_k:
 
 @jit(do_not_specialize=["tokens"])
 def _route(
-    scores: Any, shares: Any, counts: Any, queues: Any, tiles: Any, tokens: Any,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALISE: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    scores: tl.tensor, shares: tl.tensor, counts: tl.tensor, queues: tl.tensor, tiles: tl.tensor, tokens: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALISE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Queues each (token, choice) pair with its expert. Every ROWS-th pair of a queue opens a tile."""
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
@@ -57,7 +54,8 @@ def _route(
 
 @jit(do_not_specialize=["tokens"])
 def _expert_product(
-    x: Any, weights: Any, out: Any, shares: Any, counts: Any, queues: Any, tiles: Any, tokens: Any,
+    x: tl.tensor, weights: tl.tensor, out: tl.tensor, shares: tl.tensor, counts: tl.tensor, queues: tl.tensor,
+    tiles: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip

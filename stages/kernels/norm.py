@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
 
 @jit
 def _add_norm(
-    x: Any, residual: Any, weight: Any, normed: Any, total: Any, eps: Any,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -35,9 +33,10 @@ def rotate_and_store(
 
 @jit
 def _rotate_and_store(
-    qkv: Any, cos: Any, sin: Any, gains: Any, eps: Any, keys: Any, values: Any, slots: Any, queries: Any,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, NORM: tl.constexpr,
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, gains: tl.tensor, eps: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, slots: tl.tensor, queries: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]

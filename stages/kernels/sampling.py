@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -36,7 +34,7 @@ def draw(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
 
 
 @jit
-def _floor_that_keeps(bits: Any, amounts: Any, wanted: Any) -> Any:
+def _floor_that_keeps(bits: tl.tensor, amounts: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The highest weight, as bits, such that the amounts at or above it reach `wanted`."""
     floor = 0
     for bit in range(30):  # weights are at most 1.0, whose bits are below 2**30
@@ -46,7 +44,9 @@ def _floor_that_keeps(bits: Any, amounts: Any, wanted: Any) -> Any:
 
 
 @jit
-def _draw(logits: Any, settings: Any, out: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _draw(
+    logits: tl.tensor, settings: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row, token = tl.program_id(0), tl.arange(0, BLOCK)
     logit = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, float("-inf")).to(tl.float32)
     temperature, top_k = tl.load(settings + row * 4), tl.load(settings + row * 4 + 1)

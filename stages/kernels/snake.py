@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,14 @@ def snake(x: Tensor, frequency: Tensor, gain: Tensor, silent: Tensor) -> Tensor:
 
 @jit(do_not_specialize=["steps"])
 def _snake(
-    x: Any, frequency: Any, gain: Any, silent: Any, out: Any, steps: Any, CHANNELS: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    frequency: tl.tensor,
+    gain: tl.tensor,
+    silent: tl.tensor,
+    out: tl.tensor,
+    steps: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, stream = at < steps * CHANNELS, tl.program_id(1)
