@@ -19,8 +19,8 @@ class Replicas(Strict):
     min: PositiveInt = 1
     max: PositiveInt = 1
     target: PositiveFloat | None = None  # requests that one replica should hold
-    upscale_delay_s: float = Field(5, ge=0)
-    downscale_delay_s: float = Field(300, ge=0)
+    upscale_delay_s: float = Field(default=5, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -42,8 +42,8 @@ class StagePlacement(Strict):
     model_config = ConfigDict(extra="allow")
 
     enabled: bool = True
-    gpu: float | None = Field(None, ge=0, le=1)  # for each rank
-    cpus: float | None = Field(None, ge=0)
+    gpu: float | None = Field(default=None, ge=0, le=1)  # for each rank
+    cpus: float | None = Field(default=None, ge=0)
     ranks: PositiveInt = 1
     replicas: Replicas = Replicas()
     max_batch: PositiveInt | None = None
@@ -71,7 +71,7 @@ class Deployment(Strict):
     load_format: Literal["auto", "dummy"] = "auto"
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
-    placement_wait_s: float = Field(600, ge=0)
+    placement_wait_s: float = Field(default=600, ge=0)
     stages: dict[str, StagePlacement] = Field(default_factory=dict)
     limits: Limits = Limits()
     server: ServerSettings = ServerSettings()
