@@ -1,6 +1,7 @@
 """Every failure in OpenAI's shape."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from omnistage.stages.errors import InputError, OverloadedError, StageError, Una
 
 log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_UNION_MEMBER = re.compile(r"^(str|bytes|constrained-\w+)$|^(list|literal|function-\w+|tagged-union)\[")
 
 
 class ApiError(HTTPException):
@@ -54,10 +56,10 @@ def as_api_error(error: Exception) -> ApiError:
 
 def _invalid(complaints: Sequence[Any]) -> ApiError:
     # Of a union's complaints, the deepest comes from the member that the client meant.
-    complaint = max(complaints, key=lambda each: len(each["loc"]))
+    complaint = max(complaints, key=lambda each: (len(each["loc"]), each["type"] == "extra_forbidden"))
     path = [str(part)[:80] for part in complaint["loc"][1:]]
     # Pydantic also lists the union members that it went through.
-    path = [part for at, part in enumerate(path) if "[" not in part and path[at - 1 : at] != [part]]
+    path = [part for at, part in enumerate(path) if not _UNION_MEMBER.search(part) and path[at - 1 : at] != [part]]
     param = ".".join(path) or None
     if complaint["type"] == "extra_forbidden":
         return ApiError(f"{param} is not supported", param)

@@ -1,11 +1,13 @@
 """Bytes to RGB pictures, as a person's viewer shows them."""
 
 import io
+import struct
 import threading
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from omnistage.stages.errors import InputError
 from omnistage.stages.options import Limits
@@ -15,25 +17,32 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "IC
 _PDF_DPI = 144
 _PDF_LONGEST_SIDE = 4096
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe
+_SRGB_NAMES = ("sRGB", "sRGB IEC61966-2.1")  # most photographs have one, and converting takes time
+_NEW_SUBFILE_TYPE, _PHOTOMETRIC = 254, 262  # TIFF tags
 
-Image.MAX_IMAGE_PIXELS = None  # `Limits.max_pixels` takes its place
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `Limits.max_pixels` decides
 
 
 def decode_pictures(data: bytes, limits: Limits) -> Iterator[Image.Image]:
     """One picture, or one for each page of a PDF or TIFF."""
+    # Pillow's own check stays, since some of its readers allocate while they open a file.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.max_pixels)
+    is_pdf = data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
     try:
-        yield from _pdf_pages(data, limits) if data.lstrip()[:5] == b"%PDF-" else _frames(data, limits)
+        yield from _pdf_pages(data, limits) if is_pdf else _frames(data, limits)
     except InputError:
         raise
     except UnidentifiedImageError:
         raise InputError("it is not a picture or a PDF in a known format") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError) as error:
-        raise InputError(f"the file is damaged or cut off: {error}") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"it has more pixels than max_pixels, which is {limits.max_pixels}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError, struct.error) as error:
+        raise InputError(f"the file is damaged, locked or cut off: {error}") from None
 
 
 def _check_pages(pages: int, limits: Limits) -> None:
     if pages > limits.max_pages:
-        raise InputError(f"it has {pages} pages, and max_pages is {limits.max_pages}")
+        raise InputError(f"it has {pages} pages or more, and max_pages is {limits.max_pages}")
 
 
 def _frames(data: bytes, limits: Limits) -> Iterator[Image.Image]:
@@ -44,19 +53,33 @@ def _frames(data: bytes, limits: Limits) -> Iterator[Image.Image]:
         pillow_heif.register_heif_opener()
         formats = [*formats, "HEIF"]
     file = Image.open(io.BytesIO(data), formats=formats)
-    pages = getattr(file, "n_frames", 1) if file.format == "TIFF" else 1
-    _check_pages(pages, limits)
-    for page in range(pages):
-        if page:
-            file.seek(page)
-        if file.width * file.height > limits.max_pixels:
-            raise InputError(f"it has {file.width}x{file.height} pixels, and max_pixels is {limits.max_pixels}")
+    if file.format != "TIFF":
+        _check_pixels(file, limits)
         yield _as_shown(file)
+        return
+    pages = []
+    for index, frame in enumerate(ImageSequence.Iterator(file)):
+        _check_pages(index + 1, limits)
+        _check_pixels(frame, limits)
+        if not index or not frame.getexif().get(_NEW_SUBFILE_TYPE, 0) & 1:  # else it is a page's thumbnail
+            pages.append(index)
+    for index in pages:
+        file.seek(index)
+        yield _as_shown(file)
+
+
+def _check_pixels(picture: Image.Image, limits: Limits) -> None:
+    if picture.width * picture.height > limits.max_pixels:
+        raise InputError(f"it has {picture.width}x{picture.height} pixels, and max_pixels is {limits.max_pixels}")
 
 
 def _as_shown(picture: Image.Image) -> Image.Image:
     profile = picture.info.get("icc_profile")
+    # Pillow inverts such a scan itself only up to 8 bits.
+    white_is_zero = picture.mode.startswith("I;16") and picture.getexif().get(_PHOTOMETRIC) == 0
     picture = _eight_bit(ImageOps.exif_transpose(picture))
+    if white_is_zero:
+        picture = ImageOps.invert(picture)
     alpha = None
     if picture.has_transparency_data:
         picture = picture.convert("LA" if picture.mode in ("L", "LA") else "RGBA")
@@ -83,7 +106,7 @@ def _in_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
         try:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(source):
+            if ImageCms.getProfileDescription(source).strip() not in _SRGB_NAMES:
                 srgb = ImageCms.createProfile("sRGB")
                 picture = ImageCms.profileToProfile(picture, source, srgb, outputMode="RGB") or picture
         except (ImageCms.PyCMSError, OSError):

@@ -1,7 +1,8 @@
 """Bytes to mono samples, and samples from one rate to another."""
 
 import io
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,24 @@ from omnistage.stages.options import Limits
 
 # Playlists and other formats that open further files are left out.
 _CONTAINERS = "wav,w64,mp3,aac,flac,ogg,mov,matroska,aiff,caf,au,amr,asf,ac3,eac3,wv,avi,mpegts"
+_GUESSED_LENGTH = ("mp3", "aac")  # from the first frames' bit rate
+_PADDING_S = 0.25  # that an encoder may add, and the decoder takes off
 
 
 def decode_sound(data: bytes, rate: int, limits: Limits) -> np.ndarray:
     import av
 
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    def opened() -> Any:
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+        return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+
     try:
-        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        with opened() as container:
             if not container.streams.audio:
                 raise InputError("it has no sound track")
-            _check_length((container.duration or 0) / av.time_base, limits)
-            samples = _mono(container.decode(audio=0), rate, limits)
+            _check_declared_length(container, limits)
+        with opened() as container:
+            samples = _mono(_decoded(container), rate, limits)
     except (av.FFmpegError, OSError, EOFError) as error:
         raise InputError(
             f"it is not sound in a known format, or is damaged: {getattr(error, 'strerror', '')}"
@@ -42,21 +49,45 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     return _mono([frame], new_rate, None)
 
 
-def _check_length(seconds: float, limits: Limits | None) -> None:
-    if limits and seconds > limits.max_audio_seconds:
-        raise InputError(f"it lasts {seconds:.1f} s or more, and max_audio_seconds is {limits.max_audio_seconds:g}")
+def _check_length(seconds: float, limits: Limits | None, slack: float = 0) -> None:
+    if limits and seconds > limits.max_audio_seconds + slack:
+        raise InputError(f"it lasts {seconds:.2f} s or more, and max_audio_seconds is {limits.max_audio_seconds:g}")
+
+
+def _check_declared_length(container: Any, limits: Limits) -> None:
+    """By the header, then by the packets, since a browser's recording has no length in its header."""
+    stream = container.streams.audio[0]
+    if container.format.name not in _GUESSED_LENGTH:
+        _check_length((container.duration or 0) / 1e6, limits, _PADDING_S)
+    ticks, tick = 0, float(stream.time_base)
+    for packet in container.demux(stream):
+        ticks += packet.duration or 0
+        _check_length(ticks * tick, limits, _PADDING_S)
+
+
+def _decoded(container: Any) -> Iterator[Any]:
+    import av
+
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if container.format.name != "mp3":  # there, tags lie between the frames, and players pass over them
+                raise
 
 
 def _mono(frames: Iterable[Any], rate: int, limits: Limits | None) -> np.ndarray:
     import av
 
-    # FFmpeg's own downmix of float samples is louder than its source unless it is normalised.
-    resampler = av.AudioResampler("flt", "mono", rate, options={"rematrix_maxval": "1"})
     parts, seconds = [np.empty(0, np.float32)], 0.0
-    for frame in frames:
-        seconds += frame.samples / frame.sample_rate
-        _check_length(round(seconds, 3), limits)  # a header may lie, or be absent
-        frame.pts = None
-        parts += [part.to_ndarray()[0] for part in resampler.resample(frame)]
-    parts += [part.to_ndarray()[0] for part in resampler.resample(None)]
+    # Files that were joined may change their rate or channels on the way.
+    for _, alike in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+        # FFmpeg's own downmix of float samples is louder than its source unless it is normalised.
+        resampler = av.AudioResampler("flt", "mono", rate, options={"rematrix_maxval": "1"})
+        for frame in alike:
+            seconds += frame.samples / frame.sample_rate
+            _check_length(round(seconds, 3), limits)  # what a file declares may be false
+            frame.pts = None
+            parts += [part.to_ndarray()[0] for part in resampler.resample(frame)]
+        parts += [part.to_ndarray()[0] for part in resampler.resample(None)]
     return np.concatenate(parts)

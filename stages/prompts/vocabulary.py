@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,20 +17,49 @@ class Vocabulary:
         self.size, self._source, self._end_tokens = size, tokenizer, sorted(end_tokens)
         self._lock = threading.Lock()
         self._tokenizer: Any = None
+        self._bytes: list[bytes] = []
 
     def load(self) -> Any:
-        import llguidance.hf
-
-        with self._lock:
-            if self._tokenizer is None:
-                size = max(self.size, len(self._source))
-                self._tokenizer = llguidance.hf.from_tokenizer(self._source, size, self._end_tokens)
+        if self._tokenizer is None:
+            with self._lock:
+                self._tokenizer = self._tokenizer or self._build()
         return self._tokenizer
 
     def bytes_of(self, token: int) -> bytes:
-        if added := self._source.added_tokens_decoder.get(token):
-            return added.content.encode()
-        return self.load().decode_bytes([token]) if token < len(self._source) else b""
+        self.load()
+        return self._bytes[token] if token < len(self._bytes) else b""
+
+    def _build(self) -> Any:
+        """llguidance alone would bar every added token that looks like a tag, such as Qwen's `<tool_call>`."""
+        import llguidance.hf
+
+        size, added = max(self.size, len(self._source)), self._source.added_tokens_decoder
+        plain = llguidance.hf.from_tokenizer(self._source, size, self._end_tokens, slices=[])
+        self._bytes = [
+            added[token].content.encode() if token in added else plain.decode_bytes([token])
+            for token in range(len(self._source))
+        ]
+        controls = {token for token, each in added.items() if each.special} | set(self._end_tokens)
+        spelling = _Spelling(self._bytes, sorted(controls), self._end_tokens[0], plain)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), size, self._end_tokens)
+
+
+@dataclass
+class _Spelling:
+    """A tokenizer as llguidance's wrapper wants one."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    plain: Any
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens, controls = list[int](), set(self.special_token_ids)
+        for token in self.plain.tokenize_bytes(text):
+            # A schema may spell a control token, and that stays text.
+            tokens += self.plain.greedy_tokenize(self.tokens[token].decode()) if token in controls else [token]
+        return tokens
 
 
 class GrammarConstraint:

@@ -1,5 +1,6 @@
 """`whisper.listener`: speech to text, a window of 30 s at a time, for models that cannot hear."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -69,13 +70,19 @@ class WhisperListener(Runner):
 
     def prepare(self, job: Job) -> None:
         style, sounds = parse_options(Style, job.value("style")), []
-        if style.language is not None and style.language not in (known := self._languages or ["en"]):
+        language = style.language and re.split("[-_]", style.language.lower())[0]  # browsers say en-US
+        style = style.model_copy(update={"language": language})
+        if language is not None and language not in (known := self._languages or ["en"]):
             raise InputError(f"language is {quoted(style.language)}, expected one of {', '.join(sorted(known))}")
         for number, medium in enumerate(job.value("audio"), 1):
             try:
                 sounds.append(decode_sound(medium.data, _RATE, self._limits))
             except InputError as error:
                 raise InputError(f"audio {number}: {error}") from None
+            if (seconds := sum(map(len, sounds)) / _RATE) > (most := self._limits.max_audio_seconds) + _TICK:
+                raise InputError(
+                    f"with audio {number} the sounds last {seconds:.1f} s, and max_audio_seconds is {most:g}"
+                )
         job.state = _Hearing(sounds, style, style.language)
 
     @torch.inference_mode()

@@ -1,0 +1,49 @@
+import jsonschema
+import pytest
+
+from support.files import recorded, user
+from support.media import spoken
+
+SPOKEN = {"modalities": ["text", "audio"], "logprobs": True, "top_logprobs": 1, "stop": "?"}
+
+
+@pytest.fixture(scope="module")
+def description(http):
+    assert "openapi.json" in http.get("/docs").text
+    return http.get("/openapi.json").json()
+
+
+def check(description, content, value):
+    jsonschema.validate(value, content["application/json"]["schema"] | {"components": description["components"]})
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/health", None),
+        ("/v1/models", None),
+        ("/v1/audio/voices", None),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, **SPOKEN}),
+        ("/v1/chat/completions", {"messages": user("Hi"), "model": "another"}),
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 1, "echo": True, "logprobs": 1}),
+        ("/v1/embeddings", {"input": [[1, 2], [3]]}),
+        ("/v1/generate", {"prompt": "Hi", "max_tokens": 1, "output_last_hidden_state": "all"}),
+    ],
+    ids=range(8),
+)
+def test_requests_and_replies_fit_the_description(http, description, path, body):
+    method = "post" if body else "get"
+    operation, response = description["paths"][path][method], http.request(method, path, json=body)
+    assert response.status_code == (404 if body and "model" in body else 200)
+    if body:
+        check(description, operation["requestBody"]["content"], body)
+    assert "422" not in operation["responses"]
+    check(description, operation["responses"]["200" if response.is_success else "4XX"]["content"], response.json())
+
+
+def test_a_transcription_fits_the_description(http, description):
+    path = "/v1/audio/transcriptions"
+    response = http.post(path, files={"file": recorded(spoken("Hello."))}, data={"response_format": "verbose_json"})
+    operation = description["paths"][path]["post"]
+    assert list(operation["requestBody"]["content"]) == ["multipart/form-data"]
+    check(description, operation["responses"]["200"]["content"], response.json())

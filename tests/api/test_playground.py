@@ -1,0 +1,122 @@
+import os
+import shutil
+
+import pytest
+
+from support.files import recorded
+from support.media import CAT, spoken
+from support.server import eventually
+
+pytestmark = pytest.mark.extended
+MARKUP = "<img src=x onerror=window.ran=1><b>bold</b>"
+QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+# Counts what reaches the loudspeaker, and lets a test add options to the page's request.
+SPIES = """
+window.loudest = 0;
+const start = AudioBufferSourceNode.prototype.start, send = window.fetch;
+AudioBufferSourceNode.prototype.start = function (when) {
+  window.loudest = this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b), window.loudest);
+  window.speaker = this.context;
+  return start.call(this, when);
+};
+window.fetch = (url, options) =>
+  send(url, options.body ? {...options, body: JSON.stringify({...JSON.parse(options.body), ...window.more})} : options);
+"""
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from selenium import webdriver
+
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.fail("needs chromium and chromedriver on PATH")
+    microphone = tmp_path_factory.mktemp("microphone") / "question.wav"
+    microphone.write_bytes(recorded(spoken("What is the capital of France?"), rate=48_000))
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = [
+        *QUIET.split(),
+        "--disable-component-update",
+        "--disable-sync",
+        "--no-proxy-server",
+        "--window-size=900,760",
+    ]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags += ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
+    flags += [f"--use-file-for-fake-audio-capture={microphone}"] + ["--no-sandbox"] * (os.geteuid() == 0)
+    for flag in flags:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser, self.run = browser, browser.execute_script
+
+    def __getitem__(self, id):
+        return self.browser.find_element("id", id)
+
+    def ask(self, question, **more):
+        self.run("window.more = arguments[0]", more)
+        self["question"].send_keys(question)
+        self["send"].click()
+
+    def finish(self):
+        eventually(lambda: self["error"].text or (self["stages"].is_displayed() and self["send"].is_enabled()), 120)
+        assert self["error"].text == ""
+        return self["reply"].text
+
+    def stages(self):
+        return [stage.text for stage in self.browser.find_elements("class name", "stage")]
+
+
+@pytest.fixture
+def page(browser, server, model):
+    browser.get(server.url)
+    page = Page(browser)
+    eventually(lambda: page["speech"].is_displayed())
+    assert page["model"].text == model
+    page.run(SPIES)
+    return page
+
+
+def test_a_picture_gets_text_sound_and_a_timeline(page, server, tmp_path):
+    page["file"].send_keys(str(CAT))
+    eventually(page["preview"].is_displayed)
+    page.ask("Describe this picture in one sentence.")
+    assert "cat" in page.finish().lower()
+    assert page.run("return window.loudest") > 0.3
+    assert page.run("return window.speaker.currentTime") > 1
+    assert page.stages() == ["vision", "thinker", "talker"]
+    fetched = page.run("return performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert all(url.startswith(server.url) for url in fetched)
+    page.browser.save_screenshot(str(tmp_path / "playground.png"))
+
+
+def test_markup_in_a_reply_stays_text(page):
+    page["speak"].click()
+    page.ask("Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"const": MARKUP}}})
+    assert page.finish() == f'"{MARKUP}"'
+    assert page.run("return [document.getElementById('reply').children.length, window.ran]") == [0, None]
+
+
+def test_a_recorded_question_is_heard(page):
+    page["record"].click()
+    eventually(lambda: page["record"].text == "Finish recording")
+    page.browser.execute_async_script("setTimeout(arguments[0], 4000)")
+    page["speak"].click()
+    page.ask("", max_tokens=12)
+    assert "paris" in page.finish().lower()
+    assert page.stages() == ["listener", "thinker"]
+
+
+def test_stop_ends_the_reply_and_the_sound(page):
+    page.ask("Say hi", max_tokens=5000, ignore_eos=True)
+    eventually(lambda: page.run("return window.loudest"))
+    page["stop"].click()
+    eventually(page["send"].is_enabled, timeout=10)
+    assert page["status"].text.endswith("stopped")
+    assert page["error"].text == ""
+    eventually(lambda: page.run("return window.speaker.state") == "closed", timeout=10)
