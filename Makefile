@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # mypy and import-linter cannot follow an editable install, so they read the namespace through links.
 TREE := build/tree
+TOOLS := build/tools
 PHOTO = $(shell $(BIN)/python -c "import skimage.data; print(skimage.data.data_dir)")/chelsea.png
 
-.PHONY: demo test test-all lint setup
+.PHONY: demo test test-all soak lint setup
 
 demo: setup
 	$(BIN)/omnistage run --image "$(PHOTO)" --prompt "Describe this picture in one sentence." --speak answer.wav
@@ -12,8 +13,11 @@ demo: setup
 test: setup
 	$(BIN)/pytest -m "not extended"
 
-test-all: setup
-	$(BIN)/pytest
+test-all: .venv/.installed-all
+	PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" $(BIN)/pytest
+
+soak: setup
+	$(BIN)/pytest -s tests/ops/full_soak.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -28,4 +32,12 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install -e ".[test]"
+	touch $@
+
+# For Debian with micromamba, as root. Elsewhere, put these programs on PATH and run pytest yourself.
+.venv/.installed-all: .venv/.installed
+	$(BIN)/pip install -e ".[test-all]"
+	apt-get update
+	apt-get install -y --no-install-recommends chromium chromium-driver prometheus
+	micromamba create -y -p "$(CURDIR)/$(TOOLS)" -c conda-forge kustomize
 	touch $@

@@ -161,6 +161,8 @@ class StageActor:
         # Set before torch is imported. Spinning threads would starve the stages that share the cores.
         os.environ |= {"OMP_NUM_THREADS": str(context.threads), "OMP_WAIT_POLICY": "PASSIVE"}
         os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        if context.device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
         sys.setswitchinterval(0.0005)  # the step thread must not keep the event loop waiting
         try:
             factory = ray.cloudpickle.loads(self._plan.factory)

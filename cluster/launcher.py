@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from ray._private.state import available_resources_per_node
 from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader
 
+from omnistage.cluster import reaper
 from omnistage.cluster.placement import Node
 from omnistage.stages.errors import ConfigError
 
@@ -104,12 +106,15 @@ def _embedded(resources: dict[str, Any]) -> Iterator[None]:
         except BaseException:
             _shut_down(set(psutil.Process().children()) - others)
             raise
-        embedded = True
-        try:
-            yield
-        finally:
-            embedded = False
-            _shut_down(ours)
+        command = [sys.executable, "-P", reaper.__file__, home, *(str(process.pid) for process in _families(ours))]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as reaping:
+            embedded = True
+            try:
+                yield
+            finally:
+                embedded = False
+                reaping.kill()
+                _shut_down(ours)
 
 
 @contextlib.contextmanager
@@ -136,11 +141,16 @@ def _knock(address: str) -> None:
     socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
 
 
-def _shut_down(roots: set[psutil.Process]) -> None:
-    started = set(roots)
+def _families(roots: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(roots)
     for root in roots:
         with contextlib.suppress(psutil.Error):
-            started.update(root.children(recursive=True))
+            found.update(root.children(recursive=True))
+    return found
+
+
+def _shut_down(roots: set[psutil.Process]) -> None:
+    started = _families(roots)
     ray.shutdown()
     AuthenticationTokenLoader.instance().reset_cache()  # the next cluster has another token
     for process in started:
