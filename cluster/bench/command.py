@@ -86,9 +86,13 @@ def _server(folder: Path, deployment: dict[str, Any]) -> Iterator[tuple[str, sub
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "omnistage.cluster", "serve", str(file), "--port", str(port), "--api-key", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    log = folder / "server.log"
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             yield f"http://127.0.0.1:{port}", process
+        except StageError as error:
+            last_lines = "\n".join(log.read_text().splitlines()[-5:])
+            raise StageError(f"{error}. The server's last words:\n{last_lines}") from None
         finally:
             process.terminate()
 

@@ -15,10 +15,11 @@ from transformers import AttentionInterface
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium, Piece
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.kernels import kernels_for
 from omnistage.stages.media.pictures import decode_pictures
 
 # transformers hands the bounds of packed inputs only to a back end with "flash" in its name.
-_PACKED_ATTENTION = "omnistage_flash"
+PACKED_ATTENTION = "omnistage_flash"
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,6 @@ class Encoder(ABC):
             self.count(item)
         return pieces
 
-    def choose_attention(self, config: Any, head_dim: int) -> None:
-        """For a tower that packs its inputs: one flash call for them all, where flash can run."""
-        flash = self.device.type == "cuda" and self.dtype != torch.float32 and head_dim % 8 == 0
-        config._attn_implementation = _PACKED_ATTENTION if flash else "sdpa"
-
 
 class VisionEncoder(Encoder):
     # Processors refuse or collapse a sliver, so it is padded to this shape.
@@ -125,12 +121,10 @@ class VisionEncoder(Encoder):
 def _packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *, cu_seq_lens_q: Tensor, max_length_q: int, **_: Any
 ) -> tuple[Tensor, None]:
-    from torch.nn.attention.varlen import varlen_attn
-
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    bounds, longest = cu_seq_lens_q.int(), int(max_length_q)
-    seen: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest)
-    return seen[None], None
+    return kernels_for(query.device).attend_packed(query, key, value, cu_seq_lens_q.int(), int(max_length_q))[
+        None
+    ], None
 
 
-AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
+AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium
-from omnistage.stages.families.encoder import Encoder, Prepared
+from omnistage.stages.families.encoder import PACKED_ATTENTION, Encoder, Prepared
 from omnistage.stages.media.sound import decode_sound
 
 _RATE = 16_000
@@ -35,7 +35,7 @@ class QwenAudio(Encoder):
         self.config, self.placeholder = thinker.audio_config, thinker.audio_token_id
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tower = checkpoint.weights.under("thinker.audio_tower.").load(self.tower_type(), self.config)
-        self.choose_attention(self._tower.config, self.config.d_model // self.config.encoder_attention_heads)
+        self._tower.config._attn_implementation = PACKED_ATTENTION
         self.allocate(thinker.text_config, self.config.output_dim, thinker.text_config.max_position_embeddings)
 
     def preprocess(self, medium: Medium) -> Iterator[Prepared]:

@@ -12,12 +12,17 @@ from PIL import Image
 from torch import Tensor, nn
 
 from omnistage.stages.checkpoint import Checkpoint, Weights
-from omnistage.stages.families.encoder import Prepared, VisionEncoder
+from omnistage.stages.families.encoder import PACKED_ATTENTION, Prepared, VisionEncoder
+from omnistage.stages.families.qwen_windowed_tower import WindowedTower
+from omnistage.stages.kernels import kernels_for
+from omnistage.stages.llm.batch import upload
 
 _LOW_DETAIL_PIXELS = 512 * 512
 
 
 class QwenVision(VisionEncoder):
+    """Pictures are resized on the host as bytes, and normalised and cut into patches on the device."""
+
     @abstractmethod
     def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
         """The config that has `vision_config` and `text_config`, the tower's class, and its tensors."""
@@ -25,35 +30,48 @@ class QwenVision(VisionEncoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, tower_type, weights = self.parts(checkpoint)
-        vision = config.vision_config
-        self.placeholder, self._merge = config.image_token_id, vision.spatial_merge_size
+        self._vision = vision = config.vision_config
+        self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
         self._processor = transformers.Qwen2VLImageProcessor.from_pretrained(checkpoint.folder)
         self._tower = weights.load(tower_type, vision)
-        self.choose_attention(self._tower.config, vision.hidden_size // vision.num_heads)
+        self._tower.config._attn_implementation = PACKED_ATTENTION
         self._tower.patch_embed = _PatchProduct(self._tower.patch_embed.proj)
-        for block in self._tower.blocks:
-            _align_mlp(block.mlp)
+        if hasattr(vision, "window_size"):
+            self._tower = WindowedTower(self._tower, kernels_for(self.device))
         # A picture may take at most half of the context, so that the checkpoint's limit never fills it.
-        row_pixels = (vision.patch_size * self._merge) ** 2
-        half_context = config.text_config.max_position_embeddings // 2 * row_pixels
+        half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2
         self._most_pixels = min(self._processor.size["longest_edge"], half_context)
         deepstack_layers = len(getattr(vision, "deepstack_visual_indexes", ()))
-        self.allocate(config.text_config, vision.out_hidden_size, 2 * self._most_pixels // row_pixels, deepstack_layers)
+        most_rows = 2 * self._most_pixels // self._row_side**2
+        self.allocate(config.text_config, vision.out_hidden_size, most_rows, deepstack_layers)
 
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
+        from transformers.image_utils import SizeDict
+
         most = min(self._most_pixels, _LOW_DETAIL_PIXELS) if low_detail else self._most_pixels
-        size = {"shortest_edge": min(most, self._processor.size["shortest_edge"]), "longest_edge": most}
-        inputs = self._processor([picture], size=size, return_tensors="pt")
-        _, height, width = (inputs["image_grid_thw"][0] // self._merge).tolist()
-        return Prepared(
-            {"patches": inputs["pixel_values"].to(self.dtype), "grid": inputs["image_grid_thw"]},
-            np.full(height * width, self.placeholder),
-            np.indices((1, height, width)).reshape(3, -1),
-        )
+        size = SizeDict(shortest_edge=min(most, self._processor.size["shortest_edge"]), longest_edge=most)
+        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
+        pixels = self._processor.resize(pixels, size, self._processor.resample, self._row_side)
+        height, width = (side // self._row_side for side in pixels.shape[2:])
+        positions = np.indices((1, height, width)).reshape(3, -1)
+        return Prepared({"pixels": pixels}, np.full(height * width, self.placeholder), positions)
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
-        out = self._tower(self.joined(items, "patches"), grid_thw=self.joined(items, "grid"))
-        return torch.stack([out.pooler_output, *(getattr(out, "deepstack_features", None) or ())], 1)
+        pictures = [item.inputs["pixels"] for item in items]
+        patches = torch.cat([self._patches(pixels) for pixels in pictures])
+        grid = torch.tensor([(1, *(side // self._vision.patch_size for side in p.shape[2:])) for p in pictures])
+        if isinstance(self._tower, WindowedTower):
+            return self._tower(patches, grid)[:, None]
+        out = self._tower(patches, grid_thw=grid.to(self.device))
+        return torch.stack([out.pooler_output, *out.deepstack_features], 1)
+
+    def _patches(self, pixels: Tensor) -> Tensor:
+        processor, vision = self._processor, self._vision
+        scaling = processor.do_rescale, processor.rescale_factor, processor.do_normalize
+        colours = tuple(processor.image_mean), tuple(processor.image_std)
+        normal = processor.rescale_and_normalize(upload(pixels, self.device, torch.uint8), *scaling, *colours)
+        sizes = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
+        return processor.patchify(normal.to(self.dtype), *sizes)[0][0]
 
 
 class _PatchProduct(nn.Module):
@@ -65,12 +83,3 @@ class _PatchProduct(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         return F.linear(patches, self._weight, self._bias)
-
-
-def _align_mlp(mlp: Any) -> None:
-    """Pads the inner width with zeros to a multiple of 8, which the GPU's fast products need."""
-    if hasattr(mlp, "gate_proj") and (padding := -mlp.gate_proj.out_features % 8):
-        for linear in (mlp.gate_proj, mlp.up_proj):
-            linear.weight.data = F.pad(linear.weight, (0, 0, 0, padding))
-            linear.bias.data = F.pad(linear.bias, (0, padding))
-        mlp.down_proj.weight.data = F.pad(mlp.down_proj.weight, (0, padding))

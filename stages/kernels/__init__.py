@@ -6,7 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omnistage.stages.kernels import activation, attention, experts, norm, rope, sampling, snake
+from omnistage.stages.kernels import (
+    activation,
+    attention,
+    convolution,
+    experts,
+    norm,
+    packed_attention,
+    rope,
+    sampling,
+    snake,
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,8 @@ class Kernels:
     mix_experts: Callable[..., Tensor]
     draw: Callable[..., Tensor]
     snake: Callable[..., Tensor]
+    convolve: Callable[..., Tensor]
+    attend_packed: Callable[..., Tensor]
 
 
 DEFINITIONS = Kernels(
@@ -28,6 +40,8 @@ DEFINITIONS = Kernels(
     experts.mix_experts,
     sampling.draw,
     snake.snake,
+    convolution.convolve,
+    packed_attention.attend_packed,
 )
 TRITON = Kernels(
     norm.add_norm_triton,
@@ -37,6 +51,8 @@ TRITON = Kernels(
     experts.mix_experts_triton,
     sampling.draw_triton,
     snake.snake_triton,
+    convolution.convolve_triton,
+    packed_attention.attend_packed_flash,
 )
 
 

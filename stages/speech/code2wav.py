@@ -5,6 +5,7 @@ samples. Those are computed all the same and zeroed, so that new and old streams
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +17,30 @@ from omnistage.stages.errors import ConfigError
 from omnistage.stages.kernels import Kernels
 
 
-class _Memory:
-    """Hands out each layer's part of a stream's state, which is one flat row."""
+class _Parts:
+    """Builds the layers, giving each its part of a stream's state, which is one flat row."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self.state_size = kernels, 0
 
-    def take(self, steps: int, channels: int) -> slice:
-        start, self.size = self.size, self.size + steps * channels
-        return slice(start, self.size)
+    def history(self, steps: int, channels: int) -> slice:
+        start, self.state_size = self.state_size, self.state_size + steps * channels
+        return slice(start, self.state_size)
+
+    def causal(self, weights: Weights, shape: tuple[int, int, int], dilation: int = 1) -> "_Convolution":
+        weight = weights.read("conv.weight", shape).transpose(1, 2)
+        return _Convolution(weight, weights.read("conv.bias", shape[:1]), dilation, self)
+
+    def transposed(self, weights: Weights, wide: int, narrow: int, rate: int, taps: int) -> "_Convolution":
+        """As a plain convolution whose output channels are `rate` samples side by side."""
+        weight = weights.read("conv.weight", (wide, narrow, taps * rate)).view(wide, narrow, taps, rate)
+        weight = weight.flip(2).permute(3, 1, 2, 0).reshape(rate * narrow, taps, wide)
+        return _Convolution(weight, weights.read("conv.bias", (narrow,)).repeat(rate), 1, self)
+
+    def snake(self, weights: Weights, channels: int) -> Callable[[Tensor, Tensor], Tensor]:
+        frequency = weights.read("alpha", (channels,)).float().exp()
+        gain = 1 / (weights.read("beta", (channels,)).float().exp() + 1e-9)
+        return lambda x, silent: self.kernels.snake(x, frequency, gain, silent)
 
 
 def _after_history(x: Tensor, state: Tensor, part: slice) -> Tensor:
@@ -35,48 +51,20 @@ def _after_history(x: Tensor, state: Tensor, part: slice) -> Tensor:
 
 
 class _Convolution:
-    def __init__(self, weight: Tensor, bias: Tensor, memory: _Memory, dilation: int = 1, groups: int = 1) -> None:
-        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-        self._bias, self._dilation, self._groups = bias, dilation, groups
-        self._history = memory.take((weight.shape[2] - 1) * dilation, weight.shape[1] * groups)
-
-    @classmethod
-    def causal(
-        cls, weights: Weights, shape: tuple[int, int, int], memory: _Memory, dilation: int = 1, groups: int = 1
-    ) -> "_Convolution":
-        return cls(weights.read("conv.weight", shape), weights.read("conv.bias", shape[:1]), memory, dilation, groups)
-
-    @classmethod
-    def transposed(
-        cls, weights: Weights, wide: int, narrow: int, rate: int, taps: int, memory: _Memory
-    ) -> "_Convolution":
-        """As a plain convolution whose output channels are `rate` samples side by side."""
-        weight = weights.read("conv.weight", (wide, narrow, taps * rate)).view(wide, narrow, taps, rate)
-        weight = weight.flip(2).permute(3, 1, 0, 2).reshape(rate * narrow, wide, taps)
-        return cls(weight, weights.read("conv.bias", (narrow,)).repeat(rate), memory)
+    def __init__(self, weight: Tensor, bias: Tensor, dilation: int, parts: _Parts) -> None:
+        self._weight, self._bias, self._dilation, self._kernels = weight.contiguous(), bias, dilation, parts.kernels
+        self._history = parts.history((weight.shape[1] - 1) * dilation, weight.shape[2])
 
     def __call__(self, x: Tensor, state: Tensor) -> Tensor:
-        if self._weight.shape[3] == 1:
-            return F.linear(x, self._weight.flatten(1), self._bias)
-        x = _after_history(x, state, self._history)[:, None].permute(0, 3, 1, 2)
-        out = F.conv2d(x, self._weight, self._bias, dilation=(1, self._dilation), groups=self._groups)
-        return out[:, :, 0].transpose(1, 2)
-
-
-class _Snake:
-    def __init__(self, weights: Weights, channels: int, kernels: Kernels) -> None:
-        self._frequency = weights.read("alpha", (channels,)).float().exp()
-        self._gain = 1 / (weights.read("beta", (channels,)).float().exp() + 1e-9)
-        self._kernels = kernels
-
-    def __call__(self, x: Tensor, silent: Tensor) -> Tensor:
-        return self._kernels.snake(x, self._frequency, self._gain, silent)
+        if self._weight.shape[1] == 1:
+            return F.linear(x, self._weight[:, 0], self._bias)
+        return self._kernels.convolve(_after_history(x, state, self._history), self._weight, self._bias, self._dilation)
 
 
 class _TransformerLayer:
-    def __init__(self, config: Any, weights: Weights, memory: _Memory, kernels: Kernels) -> None:
+    def __init__(self, config: Any, weights: Weights, parts: _Parts) -> None:
         hidden, inner, self._heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-        self._dim, self._eps, self._kernels = hidden // self._heads, config.rms_norm_eps, kernels
+        self._dim, self._eps, self._kernels = hidden // self._heads, config.rms_norm_eps, parts.kernels
         kv = config.num_key_value_heads * self._dim
         widths = {"q": hidden, "k": kv, "v": kv}
         self._qkv = torch.cat([weights.read(f"self_attn.{n}_proj.weight", (w, hidden)) for n, w in widths.items()])
@@ -85,7 +73,7 @@ class _TransformerLayer:
         self._down = weights.read("mlp.down_proj.weight", (hidden, inner))
         self._norms = [weights.read(f"{name}_layernorm.weight", (hidden,)) for name in ("input", "post_attention")]
         self._scales = [weights.read(f"{name}_layer_scale.scale", (hidden,)) for name in ("self_attn", "mlp")]
-        self._history = memory.take(config.sliding_window - 1, 2 * kv)
+        self._history = parts.history(config.sliding_window - 1, 2 * kv)
         self._kv_heads = config.num_key_value_heads
 
     def __call__(self, x: Tensor, state: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
@@ -108,10 +96,11 @@ class _TransformerLayer:
 class _Upsampler:
     """A transposed convolution and a ConvNeXt block."""
 
-    def __init__(self, weights: Weights, width: int, rate: int, memory: _Memory) -> None:
-        self._stretch = _Convolution.transposed(weights.under("0."), width, width, rate, 1, memory)
+    def __init__(self, weights: Weights, width: int, rate: int, parts: _Parts) -> None:
+        self._stretch = parts.transposed(weights.under("0."), width, width, rate, 1)
         block = weights.under("1.")
-        self._depthwise = _Convolution.causal(block.under("dwconv."), (width, 1, 7), memory, groups=width)
+        self._depthwise = block.read("dwconv.conv.weight", (width, 1, 7)), block.read("dwconv.conv.bias", (width,))
+        self._history = parts.history(6, width)
         self._norm = block.read("norm.weight", (width,)), block.read("norm.bias", (width,))
         self._up = block.read("pwconv1.weight", (4 * width, width)), block.read("pwconv1.bias", (4 * width,))
         self._down = block.read("pwconv2.weight", (width, 4 * width)), block.read("pwconv2.bias", (width,))
@@ -119,24 +108,26 @@ class _Upsampler:
 
     def __call__(self, x: Tensor, state: Tensor) -> Tensor:
         x = self._stretch(x, state).reshape(len(x), -1, x.shape[2])
-        normed = F.layer_norm(self._depthwise(x, state), x.shape[2:], *self._norm, eps=1e-6)
+        recent = _after_history(x, state, self._history).transpose(1, 2).contiguous()
+        mixed = F.conv1d(recent, *self._depthwise, groups=x.shape[2]).transpose(1, 2)
+        normed = F.layer_norm(mixed, x.shape[2:], *self._norm, eps=1e-6)
         return x.addcmul(F.linear(F.gelu(F.linear(normed, *self._up)), *self._down), self._gamma)
 
 
 class _Block:
-    def __init__(self, weights: Weights, wide: int, rate: int, memory: _Memory, kernels: Kernels) -> None:
+    def __init__(self, weights: Weights, wide: int, rate: int, parts: _Parts) -> None:
         self.rate, self._width = rate, wide // 2
-        self._snake = _Snake(weights.under("0."), wide, kernels)
-        self._stretch = _Convolution.transposed(weights.under("1."), wide, self._width, rate, 2, memory)
+        self._snake = parts.snake(weights.under("0."), wide)
+        self._stretch = parts.transposed(weights.under("1."), wide, self._width, rate, 2)
         self._units = []
         for index, dilation in enumerate((1, 3, 9), 2):
             unit, square = weights.under(f"{index}."), (self._width, self._width)
             self._units.append(
                 (
-                    _Snake(unit.under("act1."), self._width, kernels),
-                    _Convolution.causal(unit.under("conv1."), (*square, 7), memory, dilation),
-                    _Snake(unit.under("act2."), self._width, kernels),
-                    _Convolution.causal(unit.under("conv2."), (*square, 1), memory),
+                    parts.snake(unit.under("act1."), self._width),
+                    parts.causal(unit.under("conv1."), (*square, 7), dilation),
+                    parts.snake(unit.under("act2."), self._width),
+                    parts.causal(unit.under("conv2."), (*square, 1)),
                 )
             )
 
@@ -151,7 +142,7 @@ class Code2Wav:
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         if config.attention_bias or config.rope_parameters["rope_type"] != "default":
             raise ConfigError("a code2wav with attention_bias or scaled RoPE is not supported")
-        hidden, wide, memory = config.hidden_size, config.decoder_dim, _Memory()
+        hidden, wide, parts = config.hidden_size, config.decoder_dim, _Parts(kernels)
         self.groups, self._window, self._eps = config.num_quantizers, config.sliding_window, config.rms_norm_eps
         self._kernels, device = kernels, weights.device
         self._embedding = weights.read("code_embedding.weight", (config.codebook_size * self.groups, hidden))
@@ -160,21 +151,18 @@ class Code2Wav:
         half = 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2, device=device) / dim)
         self._frequencies = torch.cat([-half, half])  # the sign makes the sine rotate a rolled head
         layers = (weights.under(f"pre_transformer.layers.{i}.") for i in range(config.num_hidden_layers))
-        self._layers = [_TransformerLayer(config, layer, memory, kernels) for layer in layers]
+        self._layers = [_TransformerLayer(config, layer, parts) for layer in layers]
         self._norm = weights.read("pre_transformer.norm.weight", (hidden,))
         ratios, rates = config.upsampling_ratios, config.upsample_rates
-        self._upsamplers = [
-            _Upsampler(weights.under(f"upsample.{i}."), hidden, r, memory) for i, r in enumerate(ratios)
-        ]
-        self._first = _Convolution.causal(weights.under("decoder.0."), (wide, hidden, 7), memory)
+        self._upsamplers = [_Upsampler(weights.under(f"upsample.{i}."), hidden, r, parts) for i, r in enumerate(ratios)]
+        self._first = parts.causal(weights.under("decoder.0."), (wide, hidden, 7))
         self._blocks = [
-            _Block(weights.under(f"decoder.{i + 1}.block."), wide >> i, rate, memory, kernels)
-            for i, rate in enumerate(rates)
+            _Block(weights.under(f"decoder.{i + 1}.block."), wide >> i, rate, parts) for i, rate in enumerate(rates)
         ]
         narrow = wide >> len(rates)
-        self._last_snake = _Snake(weights.under(f"decoder.{len(rates) + 1}."), narrow, kernels)
-        self._last = _Convolution.causal(weights.under(f"decoder.{len(rates) + 2}."), (1, narrow, 7), memory)
-        self.state_size = memory.size
+        self._last_snake = parts.snake(weights.under(f"decoder.{len(rates) + 1}."), narrow)
+        self._last = parts.causal(weights.under(f"decoder.{len(rates) + 2}."), (1, narrow, 7))
+        self.state_size = parts.state_size
         self.frame_samples = math.prod([*ratios, *rates])
         self.missing_samples = sum(math.prod(rates[index:]) for index in range(len(rates)))
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,9 @@ from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.families import create_encoder
 from omnistage.stages.kernels import DEFINITIONS, TRITON
+from omnistage.stages.llm.request import Request, Want
+from omnistage.stages.llm.sampler import Policy
+from omnistage.stages.prompts.assembly import assemble
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.speech.code2wav import Code2Wav
 from support.harness import run_one
@@ -38,17 +42,28 @@ def test_a_one_rank_nccl_group_runs_inside_the_cuda_graph(tmp_path):
 
 def test_the_peak_memory_of_prompt_logprobs_does_not_grow_with_the_prompt(tmp_path):
     overrides = {"text_config": {"num_hidden_layers": 2}}
-    runner = Backbone(real_size(tmp_path, VL, overrides=overrides, max_model_len=6000, prefix_cache=False))
+    runner = Backbone(real_size(tmp_path, VL, overrides=overrides, max_model_len=6000))
 
-    def peak(length, ports):
+    random = np.random.default_rng(0)
+
+    def peak(length, scored):
+        """Of the engine alone: naming the tokens takes no GPU memory."""
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        inputs = {"prompt": RawPrompt(list(range(length))), "sampling": {"max_tokens": 0}}
-        run_one(runner, inputs | {"request": {"prompt_logprobs": 1}}, ports)
+        wants, updates = [Want("prompt_logprobs", 0, length - 1, top=1)] * scored, []
+        runner.engine.add(
+            request := Request(
+                assemble(random.integers(1000, size=length).tolist(), []), Policy(), 0, wants, updates.append
+            )
+        )
+        while runner.engine.step({request}):
+            pass
+        runner.engine.remove(request)
+        assert sum(len(rows.chosen) for update in updates for _, rows in update.rows) == (length - 1) * scored
         return round((torch.cuda.max_memory_allocated() - before) / 2**20)
 
-    peak(20, ["prompt_logprobs"])
-    plain, scored = ({length: peak(length, [port]) for length in (500, 5000)} for port in ("text", "prompt_logprobs"))
+    peak(20, True)
+    plain, scored = ({length: peak(length, scored) for length in (500, 5000)} for scored in (False, True))
     print("peak MB:", json.dumps({"plain": plain, "with prompt logprobs": scored}))
     assert scored[5000] <= max(plain[5000], 1.25 * scored[500])
     assert scored[5000] < 5000 * runner.model.spec.vocabulary * 4 / 2**20 / 4
@@ -56,17 +71,30 @@ def test_the_peak_memory_of_prompt_logprobs_does_not_grow_with_the_prompt(tmp_pa
 
 @pytest.mark.parametrize(("shape", "modality"), [(VL, "image"), (OMNI, "image"), (OMNI, "audio")])
 @torch.inference_mode()
-def test_packed_flash_attention_agrees_in_the_real_size_towers(tmp_path, shape, modality):
-    def rows(dtype, attention=None):
-        encoder = create_encoder(Checkpoint(real_size(tmp_path, shape, dtype, max_batch=1)), modality)
-        if attention:
-            encoder._tower.config._attn_implementation = attention
-        if modality == "audio":
-            return encoder.infer([encoder._features(noise(seconds)) for seconds in (11.3, 2)])
-        return encoder.infer([encoder.preprocess_picture(photo(path), False) for path in (CAT, COFFEE)])
-
-    exact = rows("float32")
-    assert relative_error(rows("bfloat16"), exact) <= 2 * relative_error(rows("bfloat16", "sdpa"), exact)
+def test_the_real_size_towers_agree_with_transformers(tmp_path, shape, modality):
+    stand_in = Checkpoint(real_size(tmp_path, shape, max_batch=1))
+    encoder = create_encoder(stand_in, modality)
+    if modality == "audio":
+        items = [encoder._features(noise(seconds)) for seconds in (11.3, 2)]
+        tower_type, config, weights = (
+            encoder.tower_type(),
+            encoder.config,
+            stand_in.weights.under("thinker.audio_tower."),
+        )
+        inputs = encoder.joined(items, "features", 1), encoder.joined(items, "frames")
+    else:
+        pictures = [photo(CAT), photo(COFFEE)]
+        items = [encoder.preprocess_picture(picture, False) for picture in pictures]
+        whole, tower_type, weights = encoder.parts(stand_in)
+        config, processed = whole.vision_config, encoder._processor(pictures, return_tensors="pt").to("cuda")
+        inputs = processed["pixel_values"], processed["image_grid_thw"]
+    ours = encoder.infer(items)[:, 0]
+    config._attn_implementation = "sdpa"
+    exact, theirs = (
+        weights.as_type(dtype).load(tower_type, config)(*inputs).pooler_output
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact)
 
 
 @torch.inference_mode()

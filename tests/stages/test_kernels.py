@@ -91,6 +91,14 @@ def test_paged_attention(dtype, runs, graph_rows, splits):
     assert_agrees(lambda k, t: k.attend(queries.to(t), cache.to(t), pages)[: sum(batch.runs)], dtype)
 
 
+@dtypes
+@pytest.mark.parametrize(("outputs", "dilation"), [(40, 3), (1, 1)])
+def test_convolve(dtype, outputs, dilation):
+    x, weight, bias = random(2, 45, 36), random(outputs, 3, 36), random(outputs)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_agrees(lambda k, t: k.convolve(x.to(t), weight.to(t), bias.to(t), dilation), dtype)
+
+
 def check_experts(dtype, tokens, experts, top_k, hidden, inner, renormalise):
     x, scores = random(tokens, hidden), random(tokens, experts)
     gate_up, down = random(experts, 2 * inner, hidden, scale=hidden**-0.5), random(experts, hidden, inner, scale=0.1)

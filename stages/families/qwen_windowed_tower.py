@@ -1,0 +1,60 @@
+"""The vision tower of Qwen2.5-VL and Qwen2.5-Omni, with its blocks on the decoder's fused kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnistage.stages.kernels import Kernels
+from omnistage.stages.llm.batch import upload
+
+_EPS = 1e-6
+
+
+class _Block:
+    def __init__(self, block: Any) -> None:
+        attention, mlp = block.attn, block.mlp
+        parts = [attention.qkv] if hasattr(attention, "qkv") else [attention.q, attention.k, attention.v]
+        self.norms = block.norm1.weight, block.norm2.weight
+        self.qkv = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
+        self.out = attention.proj.weight, attention.proj.bias
+        # The GPU's fast products need widths that are multiples of 8, and the published one is 3,420.
+        padding, gate_up = -mlp.gate_proj.out_features % 16, (mlp.gate_proj, mlp.up_proj)
+        self.gate_up = (
+            torch.cat([F.pad(part.weight, (0, 0, 0, padding)) for part in gate_up]),
+            torch.cat([F.pad(part.bias, (0, padding)) for part in gate_up]),
+        )
+        self.down = F.pad(mlp.down_proj.weight, (0, padding)), mlp.down_proj.bias
+
+
+class WindowedTower:
+    """Takes over the weights of transformers' tower, and keeps its rotary table and merger."""
+
+    def __init__(self, tower: Any, kernels: Kernels) -> None:
+        self._config, self._kernels = tower.config, kernels
+        self._blocks = [_Block(block) for block in tower.blocks]
+        self._embed, self._rotary, self._merger = tower.patch_embed, tower.rotary_emb, tower.merger
+
+    def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
+        """`grid` stays on the host, so that nothing waits for the device."""
+        from transformers import vision_utils
+
+        config, kernels, device, merge = self._config, self._kernels, patches.device, self._config.spatial_merge_size
+        order, windows = vision_utils.get_vision_window_index(grid, merge, config.window_size, config.patch_size)
+        pictures = F.pad(grid[:, 1:].prod(1).repeat_interleave(grid[:, 0]).cumsum(0), (1, 0))
+        spans = [(upload(bounds, device, torch.int32), int(bounds.diff().max())) for bounds in (windows, pictures)]
+        patch_order = (order[:, None] * merge**2 + torch.arange(merge**2)).flatten()
+        positions = upload(vision_utils.get_vision_position_ids(grid, merge)[patch_order], device)
+
+        x, residual = self._embed(patches)[upload(patch_order, device)], None
+        cos, sin = (part.chunk(2, -1)[0].contiguous() for part in self._rotary(x.new_empty(0).float(), positions))
+        kv = x.new_empty(2, len(x), config.num_heads, config.hidden_size // config.num_heads)
+        slots = torch.arange(len(x), dtype=torch.int32, device=device)
+        for index, block in enumerate(self._blocks):
+            x, residual = kernels.add_norm(x, residual, block.norms[0], _EPS)
+            queries = kernels.rotate_and_store(F.linear(x, *block.qkv), cos, sin, None, _EPS, kv, slots)
+            seen = kernels.attend_packed(queries, kv[0], kv[1], *spans[index in config.fullatt_block_indexes])
+            x, residual = kernels.add_norm(F.linear(seen.flatten(1), *block.out), residual, block.norms[1], _EPS)
+            x = F.linear(kernels.gated_silu(F.linear(x, *block.gate_up)), *block.down)
+        return self._merger(x + residual)[upload(order.argsort(), device)]
