@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -50,7 +49,7 @@ class Ingress:
 
     async def _metrics(self) -> Response:
         try:
-            return Response(await self._reporter.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+            return Response(await self._reporter.scrape(), media_type="text/plain; version=0.0.4")
         except ConnectionError as error:
             return Response(str(error), 503, media_type="text/plain")
 

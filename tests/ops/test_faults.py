@@ -146,7 +146,8 @@ def test_a_frozen_process_fails_its_requests_and_is_replaced(served, pool):
 def test_requests_go_on_without_the_monitor_and_are_counted_by_the_next(served, pool):
     [process] = titled(served, "ray::Monitor")
     process.kill()
-    assert (exchange := ask(served)).answered
+    exchange = ask(served)
+    assert exchange.answered
     eventually(lambda: HTTP.get(f"{served.url}/metrics").status_code == 200, 180)
     eventually(lambda: f"request {exchange.id} done" in served.log.read_text())
     assert Metrics(served)("requests_total", outcome="done") >= 1

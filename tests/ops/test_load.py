@@ -134,3 +134,31 @@ def test_killing_the_command_leaves_no_process(served):
     processes = served.descendants()
     served.process.kill()
     eventually(lambda: not still_running(processes), 30)
+
+
+@pytest.mark.extended
+def test_the_ingress_and_an_llm_grow_and_then_drain_their_streams(tmp_path):
+    replicas = {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 0, "downscale_delay_s": 1}
+    stages = {"thinker": {"replicas": replicas}, "vision": False, "talker": False}
+    exchanges, clients = [], 12
+
+    def client(index):
+        while index < clients:
+            exchanges.append(ask(server, f"Count, {len(exchanges)}.", 300))
+
+    def counts():
+        return len(titled(server, ":ingress")), len(titled(server, "Stage[thinker]"))
+
+    deployment = fakes.write_deployment(tmp_path, stages=stages, server={"replicas": replicas})
+    with fake_server(deployment) as server, ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(client, index) for index in range(clients)]
+        try:
+            eventually(lambda: counts() == (2, 2), 120)
+            eventually(lambda: sum(map(bool, Metrics(server).each("generated_tokens_total"))) == 2, 120)
+            clients = 3
+            eventually(lambda: counts() == (1, 1), 120)
+        finally:
+            clients = 0
+        assert [future.exception() for future in futures] == [None] * len(futures)
+        assert all(exchange.answered and exchange.text.split() == counted(300) for exchange in exchanges)
+        eventually(lambda: Metrics(server)("requests_total", outcome="done") == len(exchanges))

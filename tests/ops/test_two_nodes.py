@@ -6,7 +6,7 @@ import time
 
 import pytest
 from ops import fakes
-from ops.rig import FAKE_OMNISTAGE, ask, counted, environment, fake_server
+from ops.rig import FAKE_OMNISTAGE, ask, counted, environment, fake_server, is_idle
 from ray.cluster_utils import Cluster
 
 from omnistage.cluster import Pipeline, launcher
@@ -16,6 +16,7 @@ from omnistage.cluster.query import Query
 from omnistage.cluster.startup import deploy
 from omnistage.stages import ConfigError, StageError, builtin_registry
 from omnistage.stages.chunks import Medium
+from support.server import eventually
 
 STAGES = {"vision": {"gpu": 0.5, "cpus": 1}, "thinker": {"gpu": 1, "cpus": 1, "ranks": 2}, "talker": {"cpus": 1}}
 MESSAGES = [{"role": "user", "content": "Count."}]
@@ -61,12 +62,15 @@ def test_a_load_failure_is_one_plain_message(cluster, tmp_path):
 
 
 @pytest.mark.extended
-def test_python_and_then_http_use_one_cluster_in_turn(cluster, registry, tmp_path):
-    deployment = fakes.write_deployment(tmp_path, stages={"talker": False, "vision": False})
+def test_python_then_http_use_one_cluster_and_a_deadline_frees_the_stage(cluster, registry, tmp_path):
+    stages, limits = {"talker": False, "vision": False}, {"max_request_seconds": 5}
+    deployment = fakes.write_deployment(tmp_path, stages=stages, limits=limits)
     with Pipeline(deployment, address=cluster.address, registry=registry) as pipeline:
         assert pipeline.generate("Count.", max_tokens=3).text.split() == counted(3)
     with fake_server(deployment, "--address", cluster.address) as server:
         assert ask(server).text.split() == counted(5)
+        assert "max_request_seconds, which is 5" in ask(server, tokens=6000).error
+        eventually(lambda: is_idle(server), 20)
     assert server.process.returncode == 0
 
 
