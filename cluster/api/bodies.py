@@ -10,9 +10,11 @@ from omnistage.stages.options import Seed, StopString, Temperature, TokenId, Top
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], Field(min_length=1)]
+# Without fail_fast, a million wrong items would each get a complaint, on the event loop.
+FILLED = Field(min_length=1, fail_fast=True)
+TokenIds = Annotated[list[Annotated[TokenId, Field(strict=True)]], FILLED]
 NonEmpty = Annotated[str, Field(min_length=1)]
-Prompts = NonEmpty | TokenIds | Annotated[list[NonEmpty | TokenIds], Field(min_length=1)]
+Prompts = NonEmpty | TokenIds | Annotated[list[NonEmpty | TokenIds], FILLED]
 
 
 class Body(BaseModel):
@@ -39,6 +41,7 @@ Voice = Annotated[
 ]
 Stops = Annotated[
     list[StopString],
+    Field(max_length=64),
     BeforeValidator(
         lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=StopString | list[StopString]
     ),
@@ -56,7 +59,7 @@ class Sampled(Body):
     top_p: TopP | None = None
     seed: Seed | None = None
     stop: Stops | None = None
-    stop_token_ids: list[TokenId] | None = None
+    stop_token_ids: list[TokenId] | None = Field(None, max_length=1024)
     ignore_eos: bool | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from omnistage.cluster.api.bodies import Body
+from omnistage.cluster.api.bodies import FILLED, Body
 from omnistage.cluster.api.errors import ApiError
 from omnistage.cluster.api.exchange import Exchange
 from omnistage.cluster.api.media_urls import MediaLoader
@@ -72,6 +72,7 @@ Part = Annotated[
 ]
 Content = Annotated[
     list[Part],
+    Field(fail_fast=True),
     BeforeValidator(
         lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content,
         json_schema_input_type=str | list[Part],
@@ -112,7 +113,7 @@ class ChatMessage(Body):
     parsed: Any = Field(None, description="The stock client's own copy of `content`.")
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1)]
+Messages = Annotated[list[ChatMessage], FILLED]
 
 
 class Source(NamedTuple):

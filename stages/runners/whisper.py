@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from pydantic import BaseModel
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from omnistage.stages.checkpoint import read_config
 from omnistage.stages.chunks import Heard, Segment
@@ -96,7 +97,7 @@ class WhisperListener(Runner):
         segments, heard = self._hear(state, window, is_last=state.seek + _WINDOW >= len(sound))
         offset = state.seek / _RATE
         segments = [replace(s, start=round(s.start + offset, 2), end=round(s.end + offset, 2)) for s in segments]
-        chunk = Heard(index, tuple(segments), state.language or "en", len(sound) / _RATE)
+        chunk = Heard(index, tuple(segments), LANGUAGES[state.language or "en"], len(sound) / _RATE)
         job.emit("segments", chunk)
         self._seconds += heard / _RATE
         state.text, state.seek, state.windows = state.text + chunk.text, state.seek + heard, state.windows + 1

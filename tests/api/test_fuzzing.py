@@ -1,47 +1,42 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from support.files import recorded, user
+
 pytestmark = pytest.mark.extended
-ROUTES = [
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/generate",
-    "/v1/audio/speech",
-    "/v1/audio/transcriptions",
-    "/v1/models/{model}",
-]
+GOOD = {
+    "/v1/chat/completions": {"messages": user("Hi"), "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/generate": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/audio/speech": {"input": "Hi"},
+    "/v1/audio/transcriptions": {"file": recorded(np.zeros(2400))},
+    "/v1/models/{model}": {},
+}
 
 
-def cheap(case, known, plausible):
-    """Bounds a request's work. A plausible one also loses the names that would have it refused at the door."""
-    body = case.body
+def bounded(body):
+    """The same request, with little work in it."""
     if not isinstance(body, dict):
-        return
-    if plausible:
-        case.body = body = {key: value for key, value in body.items() if key in known and key != "model"}
-    for key in ("max_tokens", "max_completion_tokens", "n"):
-        if isinstance(body.get(key), int | float | str) and body[key] not in (0, 1):
-            body[key] = 2
-    if "max_tokens" in known and body.get("max_tokens") is None:
-        body["max_tokens"] = 2
+        return body
+    counts = [key for key in ("max_tokens", "max_completion_tokens", "n") if key in body]
+    large = {key: 2 for key in counts if isinstance(body[key], int | float | str) and body[key] not in (0, 1)}
+    writes = {"messages", "prompt", "prompt_ids"} & set(body) and "file" not in body
+    return body | large | ({"max_tokens": 1} if writes and body.get("max_tokens") is None else {})
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", GOOD)
 def test_schemathesis_finds_no_server_error(server, http, path):
+    """A drawn body is mostly refused at the door, so each of its keys is also sent alone, in a good request."""
     import hypothesis
     import schemathesis
 
     description = http.get("/openapi.json").json()
-    [(method, described)] = description["paths"][path].items()
+    [method] = description["paths"][path]
     operation = schemathesis.openapi.from_dict(description)[path][method]
-    known = set()
-    for content in described.get("requestBody", {}).get("content", {}).values():
-        name = content["schema"]["$ref"].rpartition("/")[2]
-        known |= set(description["components"]["schemas"][name]["properties"])
-    cases = hypothesis.strategies.one_of(operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
-    statuses = Counter()
+    statuses, sent = Counter(), set()
 
     @hypothesis.seed(5)
     @hypothesis.settings(
@@ -51,16 +46,23 @@ def test_schemathesis_finds_no_server_error(server, http, path):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(cases)
+    @hypothesis.given(hypothesis.strategies.one_of(map(operation.as_strategy, schemathesis.GenerationMode)))
     def send(case):
-        for plausible in (False, True):
-            cheap(case, known, plausible)
+        drawn = case.body.items() if isinstance(case.body, dict) else ()
+        singles = [GOOD[path] | {key: value} for key, value in drawn if repr((key, value)) not in sent]
+        sent.update(map(repr, drawn))
+        for body in (case.body, *singles):
+            case.body = bounded(body)
+            if case.media_type == "application/msgpack":  # schemathesis cannot write it
+                case.media_type = "application/json"
             response = case.call(base_url=server.url, timeout=120)
             statuses[response.status_code] += 1
             assert response.status_code < 500, (case.body, response.text)
             if response.status_code >= 400:
                 assert response.json()["error"]["message"]
+            else:
+                assert b'data: {"error"' not in response.content, (case.body, response.text)
 
     send()
     print(path, dict(statuses))
-    assert statuses.total() >= 40
+    assert statuses[200 if GOOD[path] else 404] >= 5

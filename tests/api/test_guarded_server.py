@@ -178,6 +178,16 @@ def test_the_key_guards_every_v1_route_and_no_page(guarded, api):
     assert KEY not in guarded.log.read_text()
 
 
+@pytest.mark.extended
+def test_the_playground_asks_for_the_key(guarded, browser):
+    browser.get(guarded.url)
+    key, model = (browser.find_element("id", id) for id in ("key", "model"))
+    eventually(key.is_displayed)
+    assert model.text == ""
+    key.send_keys(KEY + "\n")
+    eventually(lambda: model.text == "small" and not key.is_displayed())
+
+
 def test_cors_admits_the_configured_origin_only(guarded):
     def admitted(origin):
         headers = {

@@ -30,6 +30,14 @@ class Animal(BaseModel):
     kind: Literal["cat", "dog", "horse"]
 
 
+@pytest.fixture(scope="module")
+def text_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "text.yaml").write_text(f"model: {TEXT_MODEL}\ndtype: float32\nlimits: {{max_request_seconds: 15}}")
+    with serving(folder, "text.yaml") as server:
+        yield server
+
+
 def test_langchain_chats_about_a_picture_streams_and_gets_structured_output(server, model):
     from langchain_openai import ChatOpenAI
 
@@ -46,7 +54,7 @@ def test_langchain_chats_about_a_picture_streams_and_gets_structured_output(serv
         assert llm.with_structured_output(Animal, method=method).invoke(messages) == Animal(kind="cat")
 
 
-def test_lm_evaluation_harness_scores_through_the_server_as_transformers_does(tmp_path):
+def test_lm_evaluation_harness_scores_through_the_server_as_transformers_does(tmp_path, text_server):
     data = tmp_path / "questions.jsonl"
     data.write_text("\n".join(json.dumps({"question": text, "choices": choices}) for text, choices in QUESTIONS))
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
@@ -79,14 +87,21 @@ def test_lm_evaluation_harness_scores_through_the_server_as_transformers_does(tm
         return [float(logprob) for logprob, _ in scored], [greedy for _, greedy in scored], written
 
     folder = fetch_checkpoint(TEXT_MODEL)
-    with serving(tmp_path, TEXT_MODEL, "--dtype", "float32") as server:
-        ours = evaluate(
-            "local-completions", f"model={TEXT_MODEL},tokenizer={folder},base_url={server.url}/v1/completions"
-        )
-        with pytest.raises(openai.BadRequestError, match="cannot speak"):
-            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-            client.audio.speech.create(model="tts-1", voice="ash", input="Hi.")
+    url = f"{text_server.url}/v1/completions"
+    ours = evaluate("local-completions", f"model={TEXT_MODEL},tokenizer={folder},base_url={url}")
     theirs = evaluate("hf", f"pretrained={folder},dtype=float32")
     assert len(ours[0]) == 12
     assert ours[0] == pytest.approx(theirs[0], abs=1e-3)
     assert ours[1:] == theirs[1:]
+
+
+def test_a_text_only_server_names_what_it_lacks_and_ends_a_request_at_its_deadline(text_server):
+    client = openai.OpenAI(base_url=f"{text_server.url}/v1", api_key="none", max_retries=0)
+    with pytest.raises(openai.BadRequestError, match="cannot speak"):
+        client.audio.speech.create(model="tts-1", voice="ash", input="Hi.")
+    with pytest.raises(openai.BadRequestError, match="cannot transcribe"):
+        client.audio.transcriptions.create(model="whisper-1", file=b"sound")
+    options = {"n": 8, "max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = client.completions.create(model=TEXT_MODEL, prompt="Once", **options)
+    with pytest.raises(openai.APIError, match="max_request_seconds"):
+        list(stream)

@@ -1,15 +1,11 @@
-import os
-import shutil
 
 import pytest
 
-from support.files import recorded
-from support.media import CAT, spoken
+from support.media import CAT
 from support.server import eventually
 
 pytestmark = pytest.mark.extended
 MARKUP = "<img src=x onerror=window.ran=1><b>bold</b>"
-QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
 # Counts what reaches the loudspeaker, and lets a test add options to the page's request.
 SPIES = """
 window.loudest = 0;
@@ -22,33 +18,6 @@ AudioBufferSourceNode.prototype.start = function (when) {
 window.fetch = (url, options) =>
   send(url, options.body ? {...options, body: JSON.stringify({...JSON.parse(options.body), ...window.more})} : options);
 """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    from selenium import webdriver
-
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.fail("needs chromium and chromedriver on PATH")
-    microphone = tmp_path_factory.mktemp("microphone") / "question.wav"
-    microphone.write_bytes(recorded(spoken("What is the capital of France?"), rate=48_000))
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = [
-        *QUIET.split(),
-        "--disable-component-update",
-        "--disable-sync",
-        "--no-proxy-server",
-        "--window-size=900,760",
-    ]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    flags += ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
-    flags += [f"--use-file-for-fake-audio-capture={microphone}"] + ["--no-sandbox"] * (os.geteuid() == 0)
-    for flag in flags:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
 
 
 class Page:

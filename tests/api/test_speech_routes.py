@@ -151,7 +151,7 @@ def test_a_browser_recording_is_transcribed_whole_and_streamed(transcription, mo
 def test_verbose_transcription(transcription):
     options = {"timestamp_granularities": ["segment"], "prompt": "A shopping list.", "temperature": 0.1}
     reply = TranscriptionVerbose.model_validate(transcription(response_format="verbose_json", **options).to_dict())
-    assert reply.language == "en"
+    assert reply.language == "english"
     assert reply.duration == pytest.approx(len(spoken(LINE)) / 24_000, abs=0.05)
     assert "".join(segment.text for segment in reply.segments).strip() == reply.text
     assert share_heard(LINE, reply.text) >= 0.8
