@@ -1,0 +1,87 @@
+"""The step loop, with a runner that echoes one chunk a step."""
+
+import pytest
+
+from omnistage.stages import Declaration, InputError, Runner, StageError
+from omnistage.stages.messages import Cancel, Chunk, End, Hold, Open
+from support.harness import Bench, Chunks, commands, run_all
+
+
+class Echo(Runner):
+    def __init__(self, batches):
+        self.declaration = Declaration(name="echo", batches=batches)
+        self.held, self.most = set(), 0
+
+    def open(self, job):
+        if job.value("in") == "refuse":
+            raise InputError("refused")
+        self.held.add(job.id)
+        self.most = max(self.most, len(self.held))
+        job.state = 0
+
+    def step(self, jobs):
+        more = False
+        for job in jobs:
+            stream = job.inputs["in"]
+            if job.state < len(stream.chunks):
+                job.emit("out", 1 / stream.chunks[job.state])
+                job.state, more = job.state + 1, True
+            elif stream.ended:
+                job.finish()
+        return more
+
+    def close(self, job):
+        self.held.remove(job.id)
+
+
+def request(*values):
+    return {"in": Chunks(values)}, ["out"]
+
+
+@pytest.mark.parametrize(("batches", "most"), [(False, 1), (True, 4)])
+def test_a_runner_holds_no_more_than_its_cap_which_is_one_unless_it_batches(batches, most):
+    runner = Echo(batches)
+    results = run_all(runner, [request(1, 2, 4)] * 9, cap=runner.declaration.cap(4))
+    assert [result["out"] for result in results] == [[1, 0.5, 0.25]] * 9
+    assert runner.most == most and not runner.held
+
+
+def test_one_job_that_raises_or_is_refused_fails_alone():
+    good, broken, refused, also_good = run_all(
+        Echo(True), [request(1, 2), request(1, 0), request("refuse"), request(4, 2)]
+    )
+    assert (good["out"], also_good["out"]) == ([1, 0.5], [0.25, 0.5])
+    assert isinstance(broken, StageError) and "ZeroDivisionError" in str(broken)
+    assert isinstance(refused, InputError)
+
+
+def test_chunks_taken_in_a_step_that_raised_are_offered_again():
+    class Summer(Runner):
+        declaration = Declaration(name="summer", batches=True)
+
+        def step(self, jobs):
+            for job, total in zip(jobs, [1 / sum(job.inputs["in"].take()) for job in jobs]):
+                job.emit("out", total)
+                job.finish()
+
+    good, broken = run_all(Summer(), [request(1, 1), request(0)])
+    assert good["out"] == [0.5] and isinstance(broken, StageError)
+
+
+def test_a_held_job_gives_up_its_seat_and_loses_nothing():
+    with Bench(Echo(True), cap=1) as bench:
+        bench.host.post([Open("slow", ("in",), frozenset(["out"])), Chunk("slow", "in", 0, 1)])
+        bench.until(lambda: bench.chunks["slow"]["out"])
+        bench.host.post([Hold("slow", True), Chunk("slow", "in", 1, 2), End("slow", "in"), *commands("b", *request(4))])
+        assert bench.result("b")["out"] == [0.25] and bench.chunks["slow"]["out"] == [1]
+        bench.host.post([Hold("slow", False)])
+        assert bench.result("slow")["out"] == [1, 0.5]
+
+
+def test_a_gap_in_the_numbers_fails_a_job_and_cancelling_is_another_ending():
+    with Bench(runner := Echo(True)) as bench:
+        bench.host.post([Open(job, ("in",), frozenset(["out"])) for job in "ab"])
+        bench.host.post([Chunk("a", "in", 1, 1), Cancel("b")])
+        assert "got chunk 1, expected 0" in str(bench.result("a"))
+        bench.result("b")
+    assert [bench.finished[job].ending for job in "ab"] == ["failed", "cancelled"] and not runner.held
