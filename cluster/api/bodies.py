@@ -75,7 +75,7 @@ class Sampled(Body):
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_timeline: bool = Field(False, description="Adds each stage's times to a last chunk that has no choices.")
+    include_timeline: bool = Field(default=False, description="Adds each stage's times to the last chunk.")
     include_obfuscation: Literal[False] = False
 
 

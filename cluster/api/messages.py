@@ -35,6 +35,7 @@ class InputAudio(Body):
 class InputFile(Body):
     file_data: str = Field(description="A PDF or a picture, as base64 or a data URL.")
     filename: str | None = None
+    detail: Detail = "auto"
 
 
 class TextPart(Body):
@@ -172,7 +173,7 @@ def _part(part: Part, where: str, sources: list[Source]) -> Message:
             detail: Detail = "high" if link.detail == "original" else link.detail
             source = Source("image", f"{where}.image_url", link.url, detail=detail)
         case FilePart(file=file):
-            source = Source("image", f"{where}.file", file.file_data, bare_base64=True)
+            source = Source("image", f"{where}.file", file.file_data, bare_base64=True, detail=file.detail)
         case InputAudioPart(input_audio=sound):
             source = Source("audio", f"{where}.input_audio", sound.data, bare_base64=True)
         case AudioUrlPart(audio_url=address):

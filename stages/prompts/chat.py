@@ -50,7 +50,7 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
         if self._guard not in text:
             return self._backend.encode(_checked(text), add_special_tokens=False).ids
-        ids = []
+        ids = list[int]()
         for index, part in enumerate(self._control.split(text)):
             ids += [self._controls[part]] if index % 2 else self.encode_literal(part.replace(self._guard, ""))
         return ids
