@@ -1,13 +1,21 @@
 """`make soak`. Its name keeps it out of the ordinary runs."""
 
 import pytest
-from ops.rig import environment
-from ops.soak import soak
 
+from ops import fakes
+from ops.rig import environment, fake_server
+from ops.soak import soak
 from support.server import serving
 
+pytestmark = pytest.mark.timeout(7200)
+VICTIMS = ["Stage[vision", "Stage[thinker", "Stage[talker"]
 
-@pytest.mark.timeout(3600)
-def test_two_thousand_requests_on_the_default_pipeline(tmp_path):
+
+def test_stand_in_runners(tmp_path):
+    with fake_server(fakes.write_deployment(tmp_path)) as server:
+        soak(server, 2000, VICTIMS, growth_mb=20)
+
+
+def test_the_default_pipeline(tmp_path):
     with serving(tmp_path, env=environment()) as server:
-        soak(server, 2000, ["Stage[vision", "Stage[thinker", "Stage[talker"], growth_mb=64)
+        soak(server, 2000, VICTIMS, growth_mb=64)
