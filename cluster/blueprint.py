@@ -59,6 +59,8 @@ def draw_up(
     stages = {stage.id: _stage(deployment, stage, registry.entry(stage), tp) for stage in graph.stages}
     if deployment.system_prompt and not any(stage.runner == BACKBONE for stage in graph.stages):
         raise ConfigError(f"system_prompt is set, but no stage runs {BACKBONE!r}")
+    if (tp or 1) > 1 and not any(stage.entry.declaration.tensor_parallel for stage in stages.values()):
+        raise ConfigError(f"tp is {tp}, but no stage of the graph is tensor-parallel")
     return Blueprint(deployment, graph, stages)
 
 

@@ -56,7 +56,7 @@ class Client:
             while (output := await asyncio.wrap_future(self.run(self._next(flow)))) is not None:
                 yield output.value
         finally:
-            starting.add_done_callback(lambda started: started.exception() or self._close(started.result()))
+            starting.add_done_callback(lambda done: None if done.exception() else self._close(done.result()))
 
     def close(self) -> None:
         self.run(self.dispatcher.close()).result()

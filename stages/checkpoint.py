@@ -1,6 +1,7 @@
 """A checkpoint folder: its configuration, tokenizer and tensors."""
 
 import copy
+import importlib
 import json
 import zlib
 from collections.abc import Mapping, Sequence
@@ -71,6 +72,11 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.random or self._prefix + name in self._files
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if the tensor is absent, or random."""
+        file = self._files.get(self._prefix + name)
+        return file and tuple(file.get_slice(self._prefix + name).get_shape())
+
     def read(self, name: str, shape: Sequence[int], *index: slice) -> Tensor:
         name = self._prefix + name
         if self.random:
@@ -119,6 +125,11 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         return transformers.CONFIG_MAPPING[self.model_type].from_dict(copy.deepcopy(self._settings))
+
+    @cached_property
+    def modeling(self) -> Any:
+        """transformers' module for this model, from which towers are borrowed."""
+        return importlib.import_module(f"transformers.models.{self.model_type}.modeling_{self.model_type}")
 
     @cached_property
     def weights(self) -> Weights:

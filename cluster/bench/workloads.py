@@ -50,7 +50,10 @@ def _body(content: list[dict[str, Any]], **options: Any) -> bytes:
 
 def _vl_body() -> bytes:
     picture = {"url": f"data:image/jpeg;base64,{base64.b64encode(jpeg()).decode()}", "detail": "high"}
-    content = [{"type": "image_url", "image_url": picture}, {"type": "text", "text": text(VL_PROMPT)}]
+    content: list[dict[str, Any]] = [
+        {"type": "image_url", "image_url": picture},
+        {"type": "text", "text": text(VL_PROMPT)},
+    ]
     return _body(content, max_tokens=VL_REPLY, temperature=0)
 
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor
-from transformers import AttentionInterface
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium, Piece
@@ -41,6 +41,7 @@ class Encoder(ABC):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.device, self.dtype, self.context = checkpoint.device, checkpoint.dtype, checkpoint.context
         self.metrics: defaultdict[str, float] = defaultdict(float)
+        transformers.AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
 
     @abstractmethod
     def preprocess(self, medium: Medium) -> Iterator[Prepared]:
@@ -125,6 +126,3 @@ def _packed_attention(
     return kernels_for(query.device).attend_packed(query, key, value, cu_seq_lens_q.int(), int(max_length_q))[
         None
     ], None
-
-
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from omnistage.stages.checkpoint import Checkpoint, Weights
 from omnistage.stages.families.encoder import Encoder
@@ -26,6 +26,7 @@ class Family:
     opt_in: tuple[str, ...] = ("listener", "talker")  # stages that a deployment must ask for
 
 
-def output_head(weights: Weights, tied: bool) -> tuple[Weights, str] | None:
+def output_head(weights: Weights, config: Any) -> tuple[Weights, str] | None:
     """A head that was saved is used, as transformers does, whatever the config says."""
-    return None if tied and (weights.random or not weights.has("lm_head.weight")) else (weights, "lm_head.weight")
+    tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+    return None if tied and not weights.shape("lm_head.weight") else (weights, "lm_head.weight")

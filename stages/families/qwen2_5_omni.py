@@ -21,21 +21,15 @@ from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
 from omnistage.stages.speech.token2wav import read_speakers
 
 
-def _reference() -> Any:
-    from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni
-
-    return modeling_qwen2_5_omni
-
-
 class Qwen25OmniVision(QwenVision):
     def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
         weights = checkpoint.weights.under("thinker.visual.")
-        return checkpoint.config.thinker_config, _reference().Qwen2_5OmniVisionEncoder, weights
+        return checkpoint.config.thinker_config, checkpoint.modeling.Qwen2_5OmniVisionEncoder, weights
 
 
 class Qwen25OmniAudio(QwenAudio):
     def tower_type(self) -> Any:
-        return _reference().Qwen2_5OmniAudioEncoder
+        return self.modeling.Qwen2_5OmniAudioEncoder
 
     def rows_for(self, frames: int) -> int:
         return ((frames - 1) // 2 + 1) // 2
@@ -47,7 +41,7 @@ class Qwen25OmniAudio(QwenAudio):
 def layout(checkpoint: Checkpoint) -> Layout:
     thinker, weights = checkpoint.config.thinker_config, checkpoint.weights.under("thinker.")
     spec = describe(thinker.text_config, qkv_bias=True, axes=sectioned_axes(thinker.text_config))
-    head = output_head(weights, thinker.tie_word_embeddings)
+    head = output_head(weights, thinker)
     return Layout(spec, weights.under("model."), head, tap_layer=spec.layers)
 
 

@@ -23,31 +23,25 @@ from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary
 
 
-def _reference() -> Any:
-    from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe
-
-    return modeling_qwen3_omni_moe
-
-
 class Qwen3OmniVision(QwenVision):
     def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
         weights = checkpoint.weights.under("thinker.visual.")
-        return checkpoint.config.thinker_config, _reference().Qwen3OmniMoeVisionEncoder, weights
+        return checkpoint.config.thinker_config, checkpoint.modeling.Qwen3OmniMoeVisionEncoder, weights
 
 
 class Qwen3OmniAudio(QwenAudio):
     def tower_type(self) -> Any:
-        return _reference().Qwen3OmniMoeAudioEncoder
+        return self.modeling.Qwen3OmniMoeAudioEncoder
 
     def rows_for(self, frames: int) -> int:
-        return _reference()._get_feat_extract_output_lengths(frames, self.config.n_window)
+        return self.modeling._get_feat_extract_output_lengths(frames, self.config.n_window)
 
 
 def layout(checkpoint: Checkpoint) -> Layout:
     thinker, weights = checkpoint.config.thinker_config, checkpoint.weights.under("thinker.")
     spec = describe(thinker.text_config, qk_norm=True, axes=interleaved_axes(thinker.text_config))
     tap_layer = checkpoint.config.talker_config.accept_hidden_layer
-    return Layout(spec, weights.under("model."), output_head(weights, thinker.tie_word_embeddings), tap_layer=tap_layer)
+    return Layout(spec, weights.under("model."), output_head(weights, thinker), tap_layer=tap_layer)
 
 
 class Qwen3OmniTalker(Talker):
@@ -56,7 +50,7 @@ class Qwen3OmniTalker(Talker):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._config = config = checkpoint.config
         talker, weights, context = config.talker_config, checkpoint.weights.under("talker."), checkpoint.context
-        resize = _reference().Qwen3OmniMoeTalkerResizeMLP
+        resize = checkpoint.modeling.Qwen3OmniMoeTalkerResizeMLP
         self._from_text = weights.under("text_projection.").load(resize, talker)
         self._from_hidden = weights.under("hidden_projection.").load(resize, talker)
         special = config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id

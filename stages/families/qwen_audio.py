@@ -31,7 +31,7 @@ class QwenAudio(Encoder):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        thinker = checkpoint.config.thinker_config
+        thinker, self.modeling = checkpoint.config.thinker_config, checkpoint.modeling
         self.config, self.placeholder = thinker.audio_config, thinker.audio_token_id
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tower = checkpoint.weights.under("thinker.audio_tower.").load(self.tower_type(), self.config)

@@ -1,8 +1,8 @@
-"""What the Qwen vision towers share: native resolution, packed patches and M-RoPE positions."""
+"""Vision towers built like Qwen's: native resolution, packed patches and M-RoPE positions."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ _LOW_DETAIL_PIXELS = 512 * 512
 class QwenVision(VisionEncoder):
     """Pictures are resized on the host as bytes, and normalised and cut into patches on the device."""
 
+    processor_name: ClassVar[str] = "Qwen2VLImageProcessor"
+    frames_counted: ClassVar[int] = 1  # some processors bound the pixels of a picture's repeated frames together
+
     @abstractmethod
     def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
         """The config that has `vision_config` and `text_config`, the tower's class, and its tensors."""
@@ -32,26 +35,29 @@ class QwenVision(VisionEncoder):
         config, tower_type, weights = self.parts(checkpoint)
         self._vision = vision = config.vision_config
         self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
-        self._processor = transformers.Qwen2VLImageProcessor.from_pretrained(checkpoint.folder)
+        self._processor = getattr(transformers, self.processor_name).from_pretrained(checkpoint.folder)
         self._tower = weights.load(tower_type, vision)
         self._tower.config._attn_implementation = PACKED_ATTENTION
         self._tower.patch_embed = _PatchProduct(self._tower.patch_embed.proj)
-        if hasattr(vision, "window_size"):
+        if hasattr(vision, "fullatt_block_indexes"):
             self._tower = WindowedTower(self._tower, kernels_for(self.device))
         # A picture may take at most half of the context, so that the checkpoint's limit never fills it.
-        half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2
+        half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2 * self.frames_counted
         self._most_pixels = min(self._processor.size["longest_edge"], half_context)
         deepstack_layers = len(getattr(vision, "deepstack_visual_indexes", ()))
         most_rows = 2 * self._most_pixels // self._row_side**2
-        self.allocate(config.text_config, vision.out_hidden_size, most_rows, deepstack_layers)
+        width = getattr(vision, "out_hidden_size", vision.hidden_size)
+        self.allocate(config.text_config, width, most_rows, deepstack_layers)
 
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
         from transformers.image_utils import SizeDict
 
-        most = min(self._most_pixels, _LOW_DETAIL_PIXELS) if low_detail else self._most_pixels
+        most = min(self._most_pixels, _LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else self._most_pixels
         size = SizeDict(shortest_edge=min(most, self._processor.size["shortest_edge"]), longest_edge=most)
         pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
-        pixels = self._processor.resize(pixels, size, self._processor.resample, self._row_side)
+        pixels = self._processor.resize(
+            pixels, size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
+        )
         height, width = (side // self._row_side for side in pixels.shape[2:])
         positions = np.indices((1, height, width)).reshape(3, -1)
         return Prepared({"pixels": pixels}, np.full(height * width, self.placeholder), positions)
@@ -63,7 +69,7 @@ class QwenVision(VisionEncoder):
         if isinstance(self._tower, WindowedTower):
             return self._tower(patches, grid)[:, None]
         out = self._tower(patches, grid_thw=grid.to(self.device))
-        return torch.stack([out.pooler_output, *out.deepstack_features], 1)
+        return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], 1)
 
     def _patches(self, pixels: Tensor) -> Tensor:
         processor, vision = self._processor, self._vision

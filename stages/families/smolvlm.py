@@ -49,7 +49,7 @@ class SmolVlmVision(VisionEncoder):
 
 def layout(checkpoint: Checkpoint) -> Layout:
     config, weights = checkpoint.config, checkpoint.weights
-    head = output_head(weights, config.tie_word_embeddings)
+    head = output_head(weights, config)
     return Layout(describe(config.text_config), weights.under("model.text_model."), head)
 
 

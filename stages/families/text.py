@@ -1,20 +1,30 @@
 """Text-only checkpoints: Llama, Qwen2 and Qwen3."""
 
+from typing import Any
+
 from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.errors import ConfigError, listed
 from omnistage.stages.families.family import Family, output_head
 from omnistage.stages.llm.model import Layout
-from omnistage.stages.llm.spec import describe
+from omnistage.stages.llm.spec import DecoderSpec, describe
+
+_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+
+def describe_text_model(config: Any) -> DecoderSpec:
+    if config.model_type not in _MODEL_TYPES:
+        raise ConfigError(f"the text model is {config.model_type!r}, expected one of {listed(_MODEL_TYPES)}")
+    return describe(config, qkv_bias=config.model_type == "qwen2", qk_norm=config.model_type == "qwen3")
 
 
 def layout(checkpoint: Checkpoint) -> Layout:
     config, weights = checkpoint.config, checkpoint.weights
-    spec = describe(config, qkv_bias=config.model_type == "qwen2", qk_norm=config.model_type == "qwen3")
-    return Layout(spec, weights.under("model."), output_head(weights, config.tie_word_embeddings))
+    return Layout(describe_text_model(config), weights.under("model."), output_head(weights, config))
 
 
 FAMILY = Family(
     name="Llama, Qwen2, Qwen3",
-    model_types=("llama", "qwen2", "qwen3"),
+    model_types=_MODEL_TYPES,
     checked_against="transformers: Llama on real weights (SmolLM2), Qwen2 and Qwen3 on tiny random checkpoints only",
     layout=layout,
 )

@@ -12,8 +12,8 @@ def attend_packed(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor,
     """Tensors are [tokens, heads, dim], and `bounds` has each sequence's start and the last one's end."""
     parts = []
     for start, stop in pairwise(bounds.tolist()):
-        own = (part[None, start:stop].transpose(1, 2) for part in (queries, keys, values))
-        parts.append(F.scaled_dot_product_attention(*own)[0].transpose(0, 1))
+        query, key, value = (part[None, start:stop].transpose(1, 2) for part in (queries, keys, values))
+        parts.append(F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1))
     return torch.cat(parts)
 
 

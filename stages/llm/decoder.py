@@ -15,10 +15,24 @@ from omnistage.stages.llm.spec import DecoderSpec, ExpertSpec
 _ALL = slice(None)
 
 
+def _halves(own: slice, inner: int) -> tuple[slice, slice]:
+    """A rank's rows of a tensor that holds the gate and then the up projection."""
+    return own, slice(inner + own.start, inner + own.stop)
+
+
+def _pairs_apart(projection: Tensor, dim: int) -> Tensor:
+    """Reorders each head so that adjacent pairs turn as halves do. Scores are the same if queries and keys agree."""
+    return projection.unflatten(0, (-1, dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
 class Mlp:
     def __init__(self, weights: Weights, hidden: int, inner: int, ranks: Ranks) -> None:
         own = ranks.share(inner)
-        self.gate_up = torch.cat([weights.read(f"{part}_proj.weight", (inner, hidden), own) for part in ("gate", "up")])
+        if weights.shape("gate_up_proj.weight"):
+            parts = [weights.read("gate_up_proj.weight", (2 * inner, hidden), half) for half in _halves(own, inner)]
+        else:
+            parts = [weights.read(f"{part}_proj.weight", (inner, hidden), own) for part in ("gate", "up")]
+        self.gate_up = torch.cat(parts)
         self.down = weights.read("down_proj.weight", (hidden, inner), _ALL, own)
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
@@ -31,10 +45,17 @@ class Experts:
         self.router = weights.read("gate.weight", (spec.count, hidden))
         if weights.has("experts.gate_up_proj"):
             own = ranks.share(spec.inner)
-            halves = own, slice(spec.inner + own.start, spec.inner + own.stop)
-            shape = spec.count, 2 * spec.inner, hidden
-            self.gate_up = torch.cat([weights.read("experts.gate_up_proj", shape, _ALL, half) for half in halves], 1)
-            self.down = weights.read("experts.down_proj", (spec.count, hidden, spec.inner), _ALL, _ALL, own)
+            # Qwen3-VL-MoE is published with these tensors transposed.
+            shapes = (spec.count, 2 * spec.inner, hidden), (spec.count, hidden, spec.inner)
+            transposed = weights.shape("experts.down_proj") not in (None, shapes[1])
+
+            def read(name: str, shape: tuple[int, int, int], rows: slice, columns: slice) -> Tensor:
+                if not transposed:
+                    return weights.read(name, shape, _ALL, rows, columns)
+                return weights.read(name, (shape[0], shape[2], shape[1]), _ALL, columns, rows).mT.contiguous()
+
+            halves = [read("experts.gate_up_proj", shapes[0], half, _ALL) for half in _halves(own, spec.inner)]
+            self.gate_up, self.down = torch.cat(halves, 1), read("experts.down_proj", shapes[1], _ALL, own)
         else:
             each = [Mlp(weights.under(f"experts.{i}."), hidden, spec.inner, ranks) for i in range(spec.count)]
             self.gate_up = torch.stack([expert.gate_up for expert in each])
@@ -56,17 +77,22 @@ class Layer:
         attention, dim, hidden = weights.under("self_attn."), spec.head_dim, spec.hidden
         own, kv = (slice(s.start * dim, s.stop * dim) for s in head_shares(spec, ranks.rank, ranks.size))
         parts = ("q", spec.heads * dim, own), ("k", spec.kv_heads * dim, kv), ("v", spec.kv_heads * dim, kv)
-        self.qkv = torch.cat([attention.read(f"{name}_proj.weight", (n, hidden), rows) for name, n, rows in parts])
+
+        def fused(kind: str, *columns: int) -> Tensor:
+            q, k, v = (attention.read(f"{name}_proj.{kind}", (n, *columns), rows) for name, n, rows in parts)
+            return torch.cat([_pairs_apart(q, dim), _pairs_apart(k, dim), v] if spec.adjacent_pairs else [q, k, v])
+
+        self.qkv, self.qkv_bias = fused("weight", hidden), fused("bias") if spec.qkv_bias else None
         self.out = attention.read("o_proj.weight", (hidden, spec.heads * dim), _ALL, own)
-        self.qkv_bias = self.out_bias = self.qk_gains = None
-        if spec.qkv_bias:
-            self.qkv_bias = torch.cat([attention.read(f"{name}_proj.bias", (n,), rows) for name, n, rows in parts])
+        self.out_bias = self.qk_gains = None
         if spec.out_bias and ranks.rank == 0:
             self.out_bias = attention.read("o_proj.bias", (hidden,))
         if spec.qk_norm:
             self.qk_gains = torch.stack([attention.read(f"{name}_norm.weight", (dim,)) for name in "qk"])
         self.attention_norm = weights.read("input_layernorm.weight", (hidden,))
         self.mlp_norm = weights.read("post_attention_layernorm.weight", (hidden,))
+        outputs = ("self_attn", "mlp") if spec.output_norms else ()
+        self.output_norms = [weights.read(f"post_{part}_layernorm.weight", (hidden,)) for part in outputs]
         self.mlp: Mlp | Experts
         if spec.experts and index in spec.experts.layers:
             self.mlp = Experts(weights.under("mlp."), hidden, spec.experts, ranks)
@@ -124,11 +150,16 @@ class Decoder:
             queries = kernels.rotate_and_store(qkv, *rotation, layer.qk_gains, eps, kv, pages.slots)
             seen = kernels.attend(queries, kv, pages).flatten(1)
             x = self.ranks.sum(F.linear(seen, layer.out, layer.out_bias))
+            if layer.output_norms:
+                x, _ = kernels.add_norm(x, None, layer.output_norms[0], eps)
             x, residual = kernels.add_norm(x, residual, layer.mlp_norm, eps)
             x = layer.mlp(x, kernels)
             if deepstack and index < deepstack[1].shape[1]:
                 x.index_add_(0, deepstack[0], deepstack[1][:, index])  # on rank 0; the sum spreads it
             x = self.ranks.sum(x)
+            if layer.output_norms:
+                x, _ = kernels.add_norm(x, None, layer.output_norms[1], eps)
+        assert residual is not None
         x = x + residual
         self._tap(len(self.layers), x, pages, cache)
         return x

@@ -56,7 +56,8 @@ class Ranks:
             store.set(f"gpu{rank}", str(torch.cuda.get_device_properties(0).uuid))
             if len({store.get(f"gpu{other}") for other in range(size)}) == size:  # NCCL refuses to share
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-                self._data = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size)
+                nccl: Any = dist.ProcessGroupNCCL
+                self._data = nccl(dist.PrefixStore("nccl", store), rank, size)
                 self.backend = "nccl"
 
     def share(self, total: int) -> slice:

@@ -37,10 +37,17 @@ class DecoderSpec:
     out_bias: bool
     qk_norm: bool
     experts: ExpertSpec | None
+    adjacent_pairs: bool = False  # RoPE turns neighbouring dimensions together, not the two halves of a head
+    output_norms: bool = False  # attention and MLP outputs are normed before they join the residual stream
 
 
 def describe(
-    config: Any, *, qkv_bias: bool = False, qk_norm: bool = False, axes: Sequence[int] | None = None
+    config: Any,
+    *,
+    qkv_bias: bool = False,
+    qk_norm: bool = False,
+    axes: Sequence[int] | None = None,
+    adjacent_pairs: bool = False,
 ) -> DecoderSpec:
     """Llama, with what a family adds to it. Whatever else the config asks for is refused."""
     if (activation := getattr(config, "hidden_act", "silu")) != "silu":
@@ -49,7 +56,10 @@ def describe(
         if getattr(config, option, False):
             raise ConfigError(f"{option} is set, which is not supported")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, rope_gain = _rope(config, head_dim)
+    frequencies, rope_gain = _rope(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1)))
+    if 2 * len(frequencies) != head_dim and not adjacent_pairs:
+        raise ConfigError("partial_rotary_factor is set, which this family does not support")
+    still = [0] * (head_dim // 2 - len(frequencies))  # the pairs that RoPE leaves alone
     bias = bool(getattr(config, "attention_bias", False))
     return DecoderSpec(
         layers=config.num_hidden_layers,
@@ -61,13 +71,14 @@ def describe(
         vocabulary=config.vocab_size,
         max_positions=config.max_position_embeddings,
         eps=config.rms_norm_eps,
-        frequencies=tuple(frequencies.tolist()),
-        axes=tuple(axes or [0] * (head_dim // 2)),
+        frequencies=(*frequencies.tolist(), *still),
+        axes=(*(axes or [0] * len(frequencies)), *still),
         rope_gain=rope_gain,
         qkv_bias=qkv_bias or bias,
         out_bias=bias and not qkv_bias,
         qk_norm=qk_norm,
         experts=_experts(config),
+        adjacent_pairs=adjacent_pairs,
     )
 
 

@@ -76,7 +76,7 @@ class Backbone(Runner):
         self._tokenizer = checkpoint.tokenizer
         self._template = ChatTemplate(self._tokenizer, takes_parts=bool(family.encoders))
         self._defaults = checkpoint.json("generation_config.json")
-        ends = np.atleast_1d(self._defaults.get("eos_token_id")).tolist()
+        ends = np.atleast_1d(self._defaults.get("eos_token_id", [])).tolist()
         self._end_tokens = [token for token in (*ends, self._tokenizer.eos_token_id) if token is not None]
         self._vocabulary = Vocabulary(self._tokenizer, self.model.spec.vocabulary, set(self._end_tokens))
         self._prompt_tokens = self._generated_tokens = 0
@@ -119,6 +119,8 @@ class Backbone(Runner):
             )
         if "prompt_logprobs" in job.ports:
             job.emit("prompt_logprobs", (reply.token(request.ids[0], None),))
+        for port, width in (("logits", self.model.spec.vocabulary), ("last_hidden_state", self.model.spec.hidden)):
+            job.emit(port, np.empty((0, width), np.float32))  # so that a reply with no rows still has their width
         self.engine.add(request)
 
     def step(self, jobs: list[Job]) -> bool:

@@ -62,8 +62,8 @@ class _TalkerRunner(Runner):
             if job.value(name):
                 raise InputError(f"{name} is given, but this talker cannot clone a voice")
         length = len(job.value("prompt_ids").ids)
-        rows = (_Rows(job.inputs[name], length) for name in ("embeds", "hidden"))
-        job.state = _Turn(parse_options(TalkerSampling, job.value("sampling")), *rows)
+        embeds, hidden = (_Rows(job.inputs[name], length) for name in ("embeds", "hidden"))
+        job.state = _Turn(parse_options(TalkerSampling, job.value("sampling")), embeds, hidden)
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool:

@@ -24,9 +24,7 @@ class Token2Wav:
     """It runs in float32 whatever the deployment's dtype, as the reference must."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as reference
-
-        config, self.device = checkpoint.config.token2wav_config, checkpoint.device
+        config, self.device, reference = checkpoint.config.token2wav_config, checkpoint.device, checkpoint.modeling
         weights, dit = checkpoint.weights.under("token2wav.").as_type(torch.float32), config.dit_config
         dit._attn_implementation = "sdpa"
         self._dit = weights.under("code2wav_dit_model.").load(reference.Qwen2_5OmniToken2WavDiTModel, dit)

@@ -66,7 +66,7 @@ def test_each_wanted_position_is_written_exactly_once_whatever_the_schedule(seed
             if positions := naive(mode, len(prompt), len(generated)) if mode else []:
                 assert relative_error(np.concatenate(result[port]), rows[0, positions].detach()) < 1e-4
             else:
-                assert not result[port]
+                assert [each.shape for each in result[port]] == [(0, rows.shape[-1])] * bool(mode)
     assert runner.metrics()["kv_blocks_used"] == 0
 
 

@@ -72,7 +72,10 @@ def test_answers_and_rows_under_chunked_prefill_preemption_and_a_cache_hit(input
     assert "cat" in text(results[0])
 
     again = check(runner, inputs[:2], references, ["generation", "all"])
-    assert [result["text"][-1].usage.cached_tokens for result in again] == [64, 0]
+    assert [result["text"][-1].usage.cached_tokens for result in again] == [
+        (len(again[0]["prompt_ids"][0].ids) - 1) // 16 * 16,
+        0,
+    ]
 
     pool = runner.model.pool
     starts = sum(-(-len(result["prompt_ids"][0].ids) // 16) for result in results[:2])

@@ -1,15 +1,18 @@
 """The engine against transformers on tiny random checkpoints, on one rank and several."""
 
 import functools
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from omnistage.stages.chunks import RawPrompt
 from support.harness import run_all
 from support.media import CAT, COFFEE
-from support.models import Question, backbone, checkpoint, context, encode, photo, qwen_inputs, relative_error, tokens
+from support.models import Question, backbone, checkpoint, context, encode, photo, processed, relative_error, tokens
 
 ROWS = {"output_logits": "all", "output_last_hidden_state": "all"}
 PORTS = ["text", "prompt_ids", "logits", "last_hidden_state"]
@@ -19,6 +22,9 @@ PICTURE_QUESTIONS = [
     Question("And with none?"),
     Question("", pictures=(photo(COFFEE, (112, 112)),), history=(("user", "Hi"), ("assistant", "Hello"))),
 ]
+seeing_families = pytest.mark.parametrize(
+    "name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "internvl", "glm4v", "glm_ocr"]
+)
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -32,9 +38,9 @@ def reference(model, inputs):
 
 
 @functools.cache
-def picture_references():
-    folder, model = checkpoint("qwen2_5_vl")
-    return [reference(model, qwen_inputs(folder, model, question)) for question in PICTURE_QUESTIONS]
+def picture_references(name="qwen2_5_vl"):
+    folder, model = checkpoint(name)
+    return [reference(model, processed(folder, model, question)) for question in PICTURE_QUESTIONS]
 
 
 def check(runner, inputs, references):
@@ -58,10 +64,36 @@ def test_text_models(name, ranks):
     check(runner, [{"prompt": RawPrompt(ids)} for ids in prompts], references)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
-def test_qwen2_5_vl_with_pictures_of_two_sizes(ranks):
+@seeing_families
+@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_a_mixed_batch_with_pictures_of_two_sizes_under_chunked_prefill(name, device, ranks):
+    own = context(checkpoint(name)[0], device, max_step_tokens=29)
+    check(backbone(own, ranks), encode(own, PICTURE_QUESTIONS), picture_references(name))
+
+
+def test_experts_stored_transposed_as_qwen3_vl_moe_is_published(tmp_path):
+    folder, model = checkpoint("qwen3_vl_moe")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tensors = {name: (t.mT if ".experts." in name else t).contiguous() for name, t in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    own = context(tmp_path)
+    check(backbone(own, 2), encode(own, PICTURE_QUESTIONS), picture_references("qwen3_vl_moe"))
+
+
+def test_qwen2_5_vl_on_four_ranks():
     own = context(checkpoint("qwen2_5_vl")[0])
-    check(backbone(own, ranks), encode(own, PICTURE_QUESTIONS), picture_references())
+    check(backbone(own, 4), encode(own, PICTURE_QUESTIONS), picture_references())
+
+
+@seeing_families
+def test_another_picture_or_a_wrong_position_would_be_noticed(name):
+    own, question = context(checkpoint(name)[0]), PICTURE_QUESTIONS[0]
+    swapped = replace(question, pictures=(photo(COFFEE, (170, 120)), question.pictures[1]))
+    other_picture, misplaced = encode(own, [swapped, question])
+    misplaced["image"][0][0].positions[1 if name != "internvl" else 0, 2] += 1
+    for inputs in (other_picture, misplaced):
+        with pytest.raises(AssertionError):
+            check(backbone(own), [inputs], picture_references(name)[:1])
 
 
 @devices
@@ -72,12 +104,3 @@ def test_qwen2_5_vl_under_chunked_prefill_and_preemption(device, overlap):
     runner.engine._overlap = overlap
     check(runner, encode(own, PICTURE_QUESTIONS) * 2, picture_references() * 2)
     assert runner.metrics()["preemptions_total"]
-
-
-def test_a_wrong_position_would_be_noticed():
-    own = context(checkpoint("qwen2_5_vl")[0])
-    inputs = encode(own, PICTURE_QUESTIONS[:1])
-    positions = inputs[0]["image"][0][0].positions
-    positions[[1, 2]] = positions[[2, 1]]
-    with pytest.raises(AssertionError):
-        check(backbone(own), inputs, picture_references()[:1])

@@ -1,5 +1,6 @@
 """Requests as our runners take them and as transformers takes them."""
 
+import contextlib
 import functools
 import io
 import tempfile
@@ -20,6 +21,17 @@ from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
 from support import tiny
 from support.harness import run_all
 
+PROCESSORS = {
+    "qwen2_vl": ("Qwen2VL", "Qwen2VL", "Qwen2VL"),
+    "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL", "Qwen2VL"),
+    "qwen3_vl": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "qwen3_vl_moe": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "glm4v": ("Glm4v", "Glm4v", "Glm4v"),
+    "glm_ocr": ("Glm4v", "Glm4v", "Glm4v"),
+    "internvl": ("InternVL", "GotOcr2", "InternVL"),
+    "qwen2_5_omni": ("Qwen2_5Omni", "Qwen2VL", "Qwen2VL"),
+    "qwen3_omni_moe": ("Qwen3OmniMoe", "Qwen2VL", "Qwen2VL"),
+}
 _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
 
 
@@ -42,8 +54,14 @@ def backbone(context, ranks=1):
     if ranks == 1:
         return Backbone(context)
     context = replace(context, ranks=ranks, rendezvous=f"{tempfile.mkdtemp(dir=_SCRATCH.name)}/store")
+
+    def follow(rank):
+        follower = Backbone(replace(context, rank=rank))
+        with contextlib.suppress(RuntimeError):  # rank 0 is gone
+            follower.follow()
+
     for rank in range(1, ranks):
-        threading.Thread(target=lambda rank=rank: Backbone(replace(context, rank=rank)).follow(), daemon=True).start()
+        threading.Thread(target=follow, args=[rank], daemon=True).start()
     return Backbone(context)
 
 
@@ -107,24 +125,27 @@ def encode(context, questions):
     return inputs
 
 
-def qwen_inputs(folder, model, question):
+def processed(folder, model, question):
     """What transformers' own processor makes of a question."""
     names = {
         "image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_pad|>",
         "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>",
         "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>",
     }  # fmt: skip
+    processor_name, pictures_name, video_name = PROCESSORS[model.config.model_type]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
     parts = {
         "tokenizer": tokenizer,
-        "image_processor": transformers.Qwen2VLImageProcessor.from_pretrained(folder),
-        "video_processor": transformers.Qwen2VLVideoProcessor(),
+        "image_processor": getattr(transformers, f"{pictures_name}ImageProcessor").from_pretrained(folder),
+        "video_processor": getattr(transformers, f"{video_name}VideoProcessor")(),
     }
     options = {"images": list(question.pictures) or None}
-    if model.config.model_type != "qwen2_5_vl":
+    if "Omni" in processor_name:
         parts["feature_extractor"] = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         options["audio"] = list(question.sounds) or None
-    processor = getattr(transformers, type(model).__name__.replace("ForConditionalGeneration", "Processor"))(**parts)
+    if processor_name == "InternVL":
+        parts["image_seq_length"] = model.config.image_seq_length
+    processor = getattr(transformers, f"{processor_name}Processor")(**parts)
     text = tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
     return processor(text=[text], return_tensors="pt", **options)
 

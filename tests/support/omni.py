@@ -7,7 +7,7 @@ import torch
 
 from support import tiny
 from support.media import CAT, COFFEE
-from support.models import Question, checkpoint, noise, photo, qwen_inputs
+from support.models import Question, checkpoint, noise, photo, processed
 
 HISTORY = (("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi there"))
 QUESTIONS = [
@@ -33,7 +33,7 @@ def restore_mask(talker, arguments, options):
 def expected(name, index):
     """transformers' tokens, codes and waveform."""
     folder, model = checkpoint(name)
-    inputs, heard = dict(qwen_inputs(folder, model, QUESTIONS[index])), {}
+    inputs, heard = dict(processed(folder, model, QUESTIONS[index])), {}
     options = {"thinker_max_new_tokens": TOKENS, "thinker_do_sample": False, "thinker_eos_token_id": tiny.END}
     if name == "qwen3_omni":
         model.talker.config.audio_config = model.thinker.config.audio_config

@@ -24,6 +24,11 @@ WINDOWED_VISION = {
     "depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 44, "out_hidden_size": 64,
     "patch_size": 14, "window_size": 56, "fullatt_block_indexes": [1],
 }  # fmt: skip
+DEEPSTACK_VISION = {
+    "depth": 3, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 64,
+    "patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [0, 1],
+}  # fmt: skip
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "head_dim": 16}
 AUDIO = {"encoder_layers": 2, "d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "output_dim": 64}
 
 
@@ -56,19 +61,60 @@ def qwen2_5_vl():
     return transformers.Qwen2_5_VLForConditionalGeneration(config)
 
 
+def qwen2_vl():
+    vision = {"depth": 2, "embed_dim": 32, "num_heads": 2, "hidden_size": 64, "patch_size": 14}
+    config = transformers.Qwen2VLConfig(text_config=decoder(mrope=True), vision_config=vision, **MEDIA_IDS)
+    return transformers.Qwen2VLForConditionalGeneration(config)
+
+
+def qwen3_vl():
+    text = decoder(True, num_hidden_layers=3, head_dim=16)
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=DEEPSTACK_VISION, **MEDIA_IDS)
+    return transformers.Qwen3VLForConditionalGeneration(config)
+
+
+def qwen3_vl_moe():
+    text = decoder(True, num_hidden_layers=3, mlp_only_layers=[1], **EXPERTS)
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=DEEPSTACK_VISION, **MEDIA_IDS)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+def _glm(prefix, rope, **changes):
+    text = decoder(rope_parameters={"rope_type": "default", "rope_theta": 100.0} | rope, **changes)
+    vision = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 64}
+    ids = {name: MEDIA_IDS[name] for name in ("image_token_id", "video_token_id")}
+    config = getattr(transformers, f"{prefix}Config")(text_config=text, vision_config=vision, **ids)
+    return getattr(transformers, f"{prefix}ForConditionalGeneration")(config)
+
+
+def glm4v():
+    return _glm("Glm4v", {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]})
+
+
+def glm_ocr():
+    return _glm("GlmOcr", {"mrope_section": [8, 4, 4]}, head_dim=32)
+
+
+def internvl():
+    vision = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    config = transformers.InternVLConfig(
+        text_config=decoder(model_type="qwen2"),
+        vision_config=vision | {"image_size": [56, 56]},
+        image_token_id=MEDIA_IDS["image_token_id"],
+        image_seq_length=4,
+        tie_word_embeddings=False,
+    )
+    return transformers.InternVLForConditionalGeneration(config)
+
+
 def qwen3_omni():
-    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "head_dim": 16}
-    vision = {
-        "depth": 3, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "out_hidden_size": 64,
-        "patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [0, 1],
-    }  # fmt: skip
     audio = AUDIO | {"downsample_hidden_size": 8, "n_window": 50, "n_window_infer": 200}
     codes = {
         "codec_pad_id": 140, "codec_bos_id": 141, "codec_eos_token_id": 142,
         "codec_nothink_id": 143, "codec_think_bos_id": 144, "codec_think_eos_id": 145,
     }  # fmt: skip
     talker = {
-        "text_config": decoder(True, hidden_size=48, vocab_size=1024 + 128, shared_expert_intermediate_size=20, **experts),
+        "text_config": decoder(True, hidden_size=48, vocab_size=1152, shared_expert_intermediate_size=20, **EXPERTS),
         "code_predictor_config": decoder(hidden_size=48, head_dim=16, vocab_size=128, num_code_groups=4),
         "accept_hidden_layer": 3, "thinker_hidden_size": 64, "num_code_groups": 4, "spatial_merge_size": 2,
         "speaker_id": {"chelsie": 150, "ethan": 151}, "position_id_per_seconds": 13,
@@ -78,8 +124,8 @@ def qwen3_omni():
         "intermediate_size": 48, "codebook_size": 128, "num_quantizers": 4, "decoder_dim": 64, "sliding_window": 6,
     }  # fmt: skip
     thinker = {
-        "text_config": decoder(True, num_hidden_layers=4, **experts),
-        "vision_config": vision,
+        "text_config": decoder(True, num_hidden_layers=4, **EXPERTS),
+        "vision_config": DEEPSTACK_VISION,
         "audio_config": audio,
     }
     config = transformers.Qwen3OmniMoeConfig(
@@ -142,7 +188,16 @@ def save(build, folder):
     model.save_pretrained(folder)
     write_tokenizer(folder, VOCABULARY, CONTROLS, ROLES)
     config = model.config.to_dict()
-    if "vision_config" in config or "thinker_config" in config:
+    if config["model_type"] == "internvl":
+        transformers.GotOcr2ImageProcessor(size={"height": 56, "width": 56}).save_pretrained(folder)
+        names = {"start_image_token": "<|vision_start|>", "end_image_token": "<|vision_end|>"}
+        names |= {"context_image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
+        tokenizer.chat_template = tokenizer.chat_template.replace("<|vision_start|>", "").replace("<|vision_end|>", "")
+        tokenizer.save_pretrained(folder)
+    elif config["model_type"].startswith("glm"):
+        transformers.Glm4vImageProcessor().save_pretrained(folder)
+    elif "vision_config" in config or "thinker_config" in config:
         write_preprocessor(folder, config)
     if "token2wav_config" in config:
         voices = {"Chelsie": 533, "Ethan": 534}

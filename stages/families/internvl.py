@@ -1,0 +1,62 @@
+"""InternVL, in its transformers form: tiles through InternViT and a pixel shuffle, into a text-only decoder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.errors import ConfigError
+from omnistage.stages.families.encoder import Prepared, VisionEncoder
+from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
+from omnistage.stages.families.text import describe_text_model
+from omnistage.stages.llm.model import Layout
+
+
+class InternVlVision(VisionEncoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._config = config = checkpoint.config
+        if (config.vision_feature_layer, config.vision_feature_select_strategy) != (-1, "default"):
+            raise ConfigError("only vision_feature_layer -1 with the 'default' select strategy is supported")
+        self._modeling, weights, tokenizer = checkpoint.modeling, checkpoint.weights, checkpoint.tokenizer
+        config.vision_config._attn_implementation = "sdpa"
+        tower = weights.under("vision_tower.", "model.vision_tower.")
+        self._tower = tower.load(self._modeling.InternVLVisionModel, config.vision_config)
+        projector = weights.under("multi_modal_projector.", "model.multi_modal_projector.")
+        self._projector = projector.load(self._modeling.InternVLMultiModalProjector, config)
+        self._processor = transformers.GotOcr2ImageProcessor.from_pretrained(checkpoint.folder)
+        self.placeholder = config.image_token_id
+        self._start, self._end = tokenizer.start_image_token_id, tokenizer.end_image_token_id
+        most_rows = (self._processor.max_patches + 1) * config.image_seq_length
+        self.allocate(config.text_config, config.text_config.hidden_size, most_rows)
+
+    def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
+        tiles = self._processor([picture], crop_to_patches=not low_detail, return_tensors="pt")["pixel_values"]
+        rows = [self.placeholder] * (len(tiles) * self._config.image_seq_length)
+        return Prepared({"tiles": tiles.to(self.dtype)}, np.array([self._start, *rows, self._end]))
+
+    def infer(self, items: Sequence[Prepared]) -> Tensor:
+        features = self._tower(pixel_values=self.joined(items, "tiles")).last_hidden_state[:, 1:]
+        square = features.unflatten(1, (round(features.shape[1] ** 0.5), -1)).contiguous()
+        shuffled = self._modeling.InternVLModel.pixel_shuffle(None, square, self._config.downsample_ratio)
+        return self._projector(shuffled.flatten(0, 2))[:, None]
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    config, weights = checkpoint.config, checkpoint.weights
+    head = output_head(weights.under("language_model.", ""), config)
+    return Layout(
+        describe_text_model(config.text_config), weights.under("language_model.model.", "model.language_model."), head
+    )
+
+
+FAMILY = Family(
+    name="InternVL",
+    model_types=("internvl",),
+    checked_against=RANDOM_WEIGHTS,
+    layout=layout,
+    encoders={"image": InternVlVision},
+)
