@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, service: Service, settings: ServerSettings, api_key: str | None, *stages: Any
     ) -> None:
+        sys.setswitchinterval(0.0005)  # Serve's own thread and ours must not keep each other waiting
         self._reporter = Reporter()
         self._dispatcher = Dispatcher(service, self._reporter.records.append)
         self._settings, self._api_key = settings, api_key
@@ -37,6 +40,7 @@ class Ingress:
         app.add_api_route("/metrics", self._metrics, include_in_schema=False)
         app.add_middleware(_CountResponses, counter=lambda: self._reporter.responses)
         app.add_middleware(AwaitReceipts)
+        gc.freeze()  # a full collection over the imported libraries would stall the streams
         return app
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

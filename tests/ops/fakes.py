@@ -25,6 +25,7 @@ FLOOD_CHUNK = 2**15
 class Settings(BaseModel):
     step_s: float = 0.01
     notes: str | None = None  # a folder in which each rank says where it runs
+    gate: str | None = None  # a file that some requests wait for
     load_error: str | None = None
 
 
@@ -52,7 +53,7 @@ class Eye(Fake):
         [job] = jobs
         if b"IEND" not in job.value("image")[0].data:
             raise InputError("the picture is cut short")
-        time.sleep(5 if job.value("image")[0].detail == "high" else self.settings.step_s)
+        time.sleep({"low": self.settings.step_s, "auto": 0.5, "high": 5}[job.value("image")[0].detail])
         job.emit("embeds", np.zeros(2**18, np.uint8))  # large enough to travel through the object store
         job.finish()
 
@@ -91,6 +92,8 @@ class Counter(Fake):
                 threading.Event().wait()
         for job in jobs:
             prompt, last = str(job.value("prompt")), job.value("sampling", {}).get("max_tokens") or 5
+            if "await" in prompt and not Path(self.settings.gate).exists():
+                continue
             text = f"{job.state} ".ljust(FLOOD_CHUNK if "flood" in prompt else 0)
             job.state, self.generated = job.state + 1, self.generated + 1
             ending = ("length", Usage(1, last, 0)) if job.state == last else ()

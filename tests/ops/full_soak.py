@@ -1,10 +1,10 @@
 """`make soak`. Its name keeps it out of the ordinary runs."""
 
 import pytest
-
 from ops import fakes
 from ops.rig import environment, fake_server
 from ops.soak import soak
+
 from support.server import serving
 
 pytestmark = pytest.mark.timeout(7200)

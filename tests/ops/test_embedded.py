@@ -36,6 +36,7 @@ def test_a_normal_exit(tmp_path):
     assert err == ["Starting Ray", "Loading thinker", "The answer was cut off at the token limit."]
 
 
+@pytest.mark.extended
 def test_ctrl_c(tmp_path):
     status, _, err = run(tmp_path, "--max-tokens", "6000", interrupt=True)
     assert (status, [line for line in err if line]) == (130, ["Starting Ray", "Loading thinker"])

@@ -31,12 +31,12 @@ STAGES = ("vision", "thinker", "talker")
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     vision = {
-        "step_s": 0.05,
         "replicas": {"min": 1, "max": 2, "target": 4, "upscale_delay_s": 0, "downscale_delay_s": 1},
     }
-    thinker = {"replicas": {"min": 1, "max": 2, "target": 200, "upscale_delay_s": 0}}
+    folder = tmp_path_factory.mktemp("load")
+    thinker = {"gate": str(folder / "gate"), "replicas": {"min": 1, "max": 2, "target": 200, "upscale_delay_s": 0}}
     deployment = fakes.write_deployment(
-        tmp_path_factory.mktemp("load"),
+        folder,
         stages={"vision": vision, "thinker": thinker},
         server={"replicas": 2},
         limits={"max_queue": 16},
@@ -66,7 +66,7 @@ def test_loading_only_vision_grows_it_alone_and_it_shrinks_with_no_failed_reques
 
     def client(index):
         while index < clients:
-            exchanges.append(ask(served, tokens=1, image=picture()))
+            exchanges.append(ask(served, tokens=1, image=picture(detail="auto")))
 
     def replicas():
         metrics = Metrics(served)
@@ -77,11 +77,11 @@ def test_loading_only_vision_grows_it_alone_and_it_shrinks_with_no_failed_reques
         futures = [pool.submit(client, index) for index in range(clients)]
         try:
             eventually(lambda: replicas() == (2, 1, 1), 120)
-            eventually(lambda: min(Metrics(served).each("stage_batch_size_count", stage="vision")) > 5)
+            eventually(lambda: min(Metrics(served).each("stage_batch_size_count", stage="vision")) > 1)
             clients = 2  # these go on while a replica drains
             eventually(lambda: replicas() == (1, 1, 1), 120)
             answered = len(exchanges)
-            eventually(lambda: len(exchanges) > answered + 5)
+            eventually(lambda: len(exchanges) > answered + 2)
         finally:
             clients = 0
     assert [future.exception() for future in futures] == [None] * len(futures)
@@ -93,15 +93,21 @@ def test_loading_only_vision_grows_it_alone_and_it_shrinks_with_no_failed_reques
 def test_a_burst_gets_only_answers_and_429s(served):
     start = threading.Barrier(200)
 
+    def request():
+        # Nothing is answered until the queue has overflowed, however slowly the requests arrive.
+        if (exchange := ask(served, "await")).status != 200:
+            (served.log.parent / "gate").touch()
+        return exchange
+
     def client(_):
         start.wait()
-        return [ask(served, tokens=40), ask(served, tokens=40)]
+        return [request(), request()]
 
     with ThreadPoolExecutor(200) as pool:
         exchanges = list(itertools.chain(*pool.map(client, range(200))))
     statuses = Counter(exchange.status for exchange in exchanges)
     assert set(statuses) == {200, 429}
-    assert all(e.answered and e.text.split() == counted(40) for e in exchanges if e.status == 200)
+    assert all(e.answered and e.text.split() == counted(5) for e in exchanges if e.status == 200)
     eventually(lambda: Metrics(served)("requests_total", outcome="overloaded") == statuses[429])
 
 
