@@ -81,7 +81,7 @@ def test_a_spoken_question_about_a_picture_is_answered_aloud(chat):
     reply = chat(user(picture_part(saved(cat((240, 160)))), sound_part(question)), max_tokens=10, **speaking("mp3"))
     audio = reply.choices[0].message.audio
     assert "cat" in audio.transcript.lower()
-    assert len(samples_of(base64.b64decode(audio.data), "mp3")) > 12_000
+    assert np.abs(samples_of(base64.b64decode(audio.data), "mp3")).max() > 0.3
 
 
 def test_an_audio_url_is_heard_and_broken_sound_is_named(prompt_of, chat):
