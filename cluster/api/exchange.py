@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from starlette.types import Receive
 
 from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.pacing import backlogs
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher
 from omnistage.cluster.flow import Flow
@@ -29,6 +30,7 @@ class Exchange:
         self.hung_up = False
         self.flows: list[Flow] = []
         self._receive = receive
+        self._spoken: set[str] = set()  # flow ids
         self._tasks: list[asyncio.Task[None]] = []
 
     def check_model(self, name: str | None, aliases: tuple[str, ...] = ()) -> None:
@@ -49,6 +51,9 @@ class Exchange:
             self._tasks.append(asyncio.create_task(self._watch()))
         id = f"{self.id}-{len(self.flows)}" if self.flows else self.id
         self.flows.append(self.dispatcher.start(fields, wanted, ports=ports, id=id))
+        ports_of_graph = self.graph.ports()
+        if any(ports_of_graph[name].kind == "audio" for name in wanted):
+            self._spoken.add(id)
         return self.flows[-1]
 
     def ask(self, query: Query) -> Flow:
@@ -62,7 +67,7 @@ class Exchange:
         return await asyncio.gather(*map(read, queries, flows))
 
     def batches(self, flows: Sequence[Flow]) -> AsyncGenerator[Batch]:
-        return _backlogs(0, flows[0]) if len(flows) == 1 else self._merged(flows)
+        return self._batches_of(0, flows[0]) if len(flows) == 1 else self._merged(flows)
 
     def close(self) -> None:
         for flow in self.flows:
@@ -82,7 +87,7 @@ class Exchange:
 
         async def pump(index: int, flow: Flow) -> None:
             try:
-                async for batch in _backlogs(index, flow):
+                async for batch in self._batches_of(index, flow):
                     await queue.put(batch)
             except Exception as error:
                 await queue.put(error)
@@ -96,15 +101,9 @@ class Exchange:
             running -= not batch[1]
             yield batch
 
-
-async def _backlogs(index: int, flow: Flow) -> AsyncGenerator[Batch]:
-    values = []
-    async for _, value in flow:
-        values.append(value)
-        if not flow.has_unread:
+    async def _batches_of(self, index: int, flow: Flow) -> AsyncGenerator[Batch]:
+        async for values in backlogs(flow, flow.id in self._spoken, self.dispatcher.flows):
             yield index, values
-            values = []
-    yield index, []
 
 
 async def _current(request: Request) -> Exchange:

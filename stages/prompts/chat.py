@@ -30,10 +30,10 @@ class ChatTemplate:
         self._literal.encode_special_tokens = True
 
     def encode_raw(self, text: str) -> list[int]:
-        return self._backend.encode(_checked(text)).ids
+        return _encoded(self._backend, text, add_special_tokens=True)
 
     def encode_literal(self, text: str) -> list[int]:
-        return self._literal.encode(_checked(text), add_special_tokens=False).ids
+        return _encoded(self._literal, text)
 
     def encode(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
         if not self._tokenizer.chat_template:
@@ -49,7 +49,7 @@ class ChatTemplate:
         except TemplateError as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
         if self._guard not in text:
-            return self._backend.encode(_checked(text), add_special_tokens=False).ids
+            return _encoded(self._backend, text)
         ids = list[int]()
         for index, part in enumerate(self._control.split(text)):
             ids += [self._controls[part]] if index % 2 else self.encode_literal(part.replace(self._guard, ""))
@@ -69,9 +69,10 @@ class ChatTemplate:
         return [self._guarded(item) for item in value] if isinstance(value, list) else value
 
 
-def _checked(text: str) -> str:
+def _encoded(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InputError("the text has half of a UTF-16 surrogate pair, which is not a character") from None
-    return text
+    # Unlike `encode`, this releases the GIL, so a huge prompt does not stall the step thread.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

@@ -1,0 +1,35 @@
+"""Joins a flow's chunks into writes. Serve pays for each write, however small, and saturates on them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sized
+from typing import Any
+
+from omnistage.cluster.flow import Flow
+from omnistage.stages.chunks import SAMPLE_RATE, Audio
+
+_WRITES_PER_SECOND = 1000  # over all of one ingress's streams
+_SHORTEST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.25
+
+
+async def backlogs(flow: Flow, speaks: bool, in_flight: Sized) -> AsyncGenerator[list[Any]]:
+    """Ends with an empty list. With many streams open, each pauses between its writes.
+
+    A first token or first sound never waits, and speech pauses only for at most half of what its player holds.
+    """
+    values: list[Any] = []
+    dry_at: float | None = None
+    async for _, value in flow:
+        values.append(value)
+        if isinstance(value, Audio):
+            dry_at = max(dry_at or 0, time.monotonic()) + len(value.samples) / SAMPLE_RATE
+        if flow.has_unread:
+            continue
+        yield values
+        values, pause = [], min(len(in_flight) / _WRITES_PER_SECOND, _LONGEST_PAUSE_S)
+        if speaks:
+            pause = min(4 * pause, _LONGEST_PAUSE_S, (dry_at - time.monotonic()) / 2) if dry_at else 0
+        if pause >= _SHORTEST_PAUSE_S and not flow.ending:
+            await asyncio.sleep(pause)
+    yield []
