@@ -150,7 +150,8 @@ class Flow:
             try:
                 leg.link = self._choose(leg.hop.stage)
             except StageError as error:
-                return self._end("failed", error)
+                # Its traceback's frames hold the events in hand, and so their refs, until a collection.
+                return self._end("failed", error.with_traceback(None))
             leg.link.join(self.id, self)
             opening = Open(self.id, tuple(leg.hop.sources), leg.hop.ports)
             leg.link.send([opening, *leg.backlog, *([Hold(self.id, True)] if self._held else [])])
