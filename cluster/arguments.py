@@ -57,7 +57,7 @@ def build_query(
     elif isinstance(prompt, str):
         messages = RawPrompt(prompt)
     elif len(prompt) and all(hasattr(token, "__index__") for token in prompt):
-        messages = RawPrompt([int(token) for token in prompt])  # type: ignore[call-overload]
+        messages = RawPrompt([int(token) for token in prompt])  # type: ignore[arg-type]
     elif not prompt or raw or any(media.values()):
         raise InputError("messages must not be empty or raw, and carry their own images and audio as parts")
     else:
@@ -90,6 +90,7 @@ def _part(part: Any, media: dict[str, list[Medium]], detail: Detail, folder: Pat
         case {"type": "text", "text": str(), **rest} if not rest:
             return dict(part)
         case {"type": "image" | "audio" as kind, **rest} if set(rest) == {kind}:
-            media[kind].append(read_medium(rest[kind], detail, folder))
+            source: Any = rest[kind]
+            media[kind].append(read_medium(source, detail, folder))
             return {"type": kind}
     raise InputError(f"a part is {quoted(part)}, expected {{type, text}}, {{type, image}} or {{type, audio}}")

@@ -1,6 +1,7 @@
 """CUDA graphs of one function, one for each of a few batch sizes."""
 
 import bisect
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -21,6 +22,7 @@ class Graphs(Generic[Result]):
     def __init__(self, run: Callable[[int], Result], sizes: list[int]) -> None:
         self.sizes = sizes
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Result]] = {}
+        gc.collect()  # freeing an earlier graph in the middle of a capture would spoil it
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             run(size)  # compiles the kernels, which capture cannot

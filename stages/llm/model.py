@@ -67,8 +67,10 @@ class Model:
 
         settings = EngineSettings.model_validate(context.config)
         on_gpu = self.device.type == "cuda"
-        self.max_step_tokens = settings.max_step_tokens or (4096 if on_gpu else 256)
         tap_layer = layout.tap_layer if "accept_hidden" in context.ports else None
+        # Speech needs a token and a frame every 80 ms, so prompts must not make a step long.
+        speaks = tap_layer is not None or "codes" in context.ports
+        self.max_step_tokens = settings.max_step_tokens or ((1024 if speaks else 4096) if on_gpu else 256)
         blocks, self.max_length = self._size_cache(context, settings, tap_layer is not None)
         self.pool = BlockPool(blocks)
         self.cache = self.decoder.new_cache(blocks * PAGE, tap_layer)
@@ -152,8 +154,8 @@ class Model:
         return self.decoder.forward(x, self.decoder.rotation(positions), pages, self.cache, deepstack)
 
     def _compile_prefill(self) -> None:
-        """Runs the tiled kernels once over the scratch block, so that no request waits for the compiler."""
-        for tokens in (PAGE, min(self.max_step_tokens, 1024)):
+        """Runs the tiled kernels once over the scratch block, so that no request waits for one to compile or load."""
+        for tokens in (PAGE, *range(_GRAPH_TOKENS, self.max_step_tokens + 1, 128)):
             sequence = KvSequence(np.zeros((3, tokens)))
             sequence.blocks = [0] * -(-tokens // PAGE)
             batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)])

@@ -17,6 +17,8 @@ from omnistage.stages.options import TalkerSampling, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext, Stream
 from omnistage.stages.speech.engine import Speech, SpeechEngine
 
+_OPENINGS_PER_STEP = 6
+
 
 @dataclass
 class _Rows:
@@ -67,8 +69,14 @@ class _TalkerRunner(Runner):
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool:
+        # A burst of new speeches starts a few a step, or those that are playing would run dry.
+        openings = 0
         for job in jobs:
-            self._listen(job)
+            if job.state.speech:
+                self._listen(job)
+            elif openings < _OPENINGS_PER_STEP:
+                self._listen(job)
+                openings += job.state.speech is not None
         speaking = {job.state.speech: job for job in jobs if job.state.speech}
         if (frames := self.engine.step(speaking)) is None:
             return False
