@@ -1,10 +1,13 @@
 """`make soak`. Its name keeps it out of the ordinary runs."""
 
+import json
+
 import pytest
 from ops import fakes
 from ops.rig import environment, fake_server
 from ops.soak import soak
 
+from support.models import checkpoint
 from support.server import serving
 
 pytestmark = pytest.mark.timeout(7200)
@@ -16,6 +19,12 @@ def test_stand_in_runners(tmp_path):
         soak(server, 2000, VICTIMS, growth_mb=20)
 
 
-def test_the_default_pipeline(tmp_path):
-    with serving(tmp_path, env=environment()) as server:
+def test_real_runners_on_a_tiny_checkpoint(tmp_path):
+    deployment = {
+        "model": str(checkpoint("qwen2_5_vl")[0]),
+        "hf_overrides": {"text_config": {"max_position_embeddings": 8192}},
+        "stages": {"talker": True},
+    }
+    (tmp_path / "tiny.json").write_text(json.dumps(deployment))
+    with serving(tmp_path, "tiny.json", env=environment()) as server:
         soak(server, 2000, VICTIMS, growth_mb=64)
