@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
@@ -66,9 +67,14 @@ def drain(service: Service, meanwhile: Callable[[], None] = lambda: None) -> Non
     with _serve_hushed():
         serve.delete(service.namespace, _blocking=False)  # Serve's own wait gives up before the drain does
     deadline = time.monotonic() + application.DRAIN_S + 10
-    while service.namespace in serve.status().applications and time.monotonic() < deadline:
+    while _status(service).app_status.status != "NOT_STARTED" and time.monotonic() < deadline:
         meanwhile()
         time.sleep(0.1)
+
+
+def _status(service: Service) -> Any:
+    """`serve.status` pickles classes as it goes, which takes the core that a loading stage needs."""
+    return _get_global_client().get_serve_status(service.namespace)
 
 
 def _check_port(http: Http) -> None:
@@ -133,13 +139,13 @@ def _wait_for_room(blueprint: Blueprint, progress: Progress) -> list[StagePlan]:
 
 def _wait_until_running(service: Service, progress: Progress) -> None:
     names = {application.deployment_name(stage.id): stage.id for stage in service.graph.stages}
-    while (status := serve.status().applications[service.namespace]).status != "RUNNING":
-        messages = "\n".join([status.message, *(state.message for state in status.deployments.values())])
+    while (status := _status(service)).app_status.status != "RUNNING":
+        messages = "\n".join(state.message for state in (status.app_status, *status.deployment_statuses))
         if failure := load_failure(messages):
             raise failure
-        if status.status == "DEPLOY_FAILED":
+        if status.app_status.status == "DEPLOY_FAILED":
             raise StageError(f"the deployment did not start: {messages.strip()}")
-        healthy = {name for name, state in status.deployments.items() if state.status == "HEALTHY"}
+        healthy = {state.name for state in status.deployment_statuses if state.status == "HEALTHY"}
         if loading := [stage for name, stage in names.items() if name not in healthy]:
             progress(f"Loading {', '.join(loading)}")
         time.sleep(0.25)
