@@ -55,6 +55,10 @@ def test_each_sound_has_its_own_transcript_and_a_bad_one_fails_alone(listener):
     assert str(bad).startswith("audio 2")
 
 
+def test_the_same_text_always_sounds_the_same():
+    assert np.array_equal(spoken.__wrapped__("Good morning."), spoken.__wrapped__("Good morning."))
+
+
 def test_the_talker_speaks_a_sentence_before_the_text_has_ended():
     opening, first, second, end = commands(
         "job", {"text": Chunks([Text("Hello there. How"), Text(" are you?")])}, ["audio"]

@@ -17,6 +17,8 @@ def run(folder, *arguments, interrupt=False, **keys):
     command = [*FAKE_OMNISTAGE, "run", fakes.write_deployment(folder, **keys), "--prompt", "Count.", *arguments]
     out, err, started = folder / "out", folder / "err", set()
     with out.open("w") as stdout, err.open("w") as stderr:
+        # A shell starts a background job with SIGINT ignored, and its children would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         process = psutil.Popen(command, stdout=stdout, stderr=stderr, env=environment(), process_group=0)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
