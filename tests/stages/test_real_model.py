@@ -77,13 +77,18 @@ def test_answers_and_rows_under_chunked_prefill_preemption_and_a_cache_hit(input
         0,
     ]
 
-    pool = runner.model.pool
-    starts = sum(-(-len(result["prompt_ids"][0].ids) // 16) for result in results[:2])
-    pool.acquire([], pool.free - starts)  # both can start, and neither can grow
-    for modes in (["generation", "all"], ["all", "generation"]):
-        before = runner.metrics()["preemptions_total"]
-        check(runner, inputs[:2], references, modes)
-        assert runner.metrics()["preemptions_total"] > before
+    scheduler, preempted = runner.engine.scheduler, set()
+
+    def preempt_each_after_three_tokens(active, schedule=scheduler.schedule):
+        for request in active - preempted:
+            if request.sampled == 3:
+                scheduler._preempt([request])
+                preempted.add(request)
+        return schedule(active)
+
+    scheduler.schedule = preempt_each_after_three_tokens
+    check(runner, inputs, references, ["generation", "all", None])
+    assert runner.metrics()["preemptions_total"] == 3
 
 
 @pytest.mark.extended
