@@ -64,11 +64,15 @@ class Dispatcher:
         *,
         ports: Mapping[str, Any] | None = None,
         id: str | None = None,
+        affinity: bytes | None = None,
     ) -> Flow:
-        """Empty fields count as absent. `ports` gives the value of a `stage:port`, so that stage need not run."""
+        """Empty fields count as absent. `ports` gives the value of a `stage:port`, so that stage need not run.
+
+        Requests with one `affinity` go to the same replicas. By default it comes from the request's beginning.
+        """
         id = id or uuid.uuid4().hex
         try:
-            return self._start(fields, wanted, ports or {}, id)
+            return self._start(fields, wanted, ports or {}, id, affinity)
         except (InputError, StageError) as error:
             self._on_end(Record(id, outcome=outcome_of(error), error=str(error)))
             raise
@@ -78,7 +82,9 @@ class Dispatcher:
             flow.close()
         await self.links.close()
 
-    def _start(self, fields: Mapping[str, Any], wanted: Collection[str], ports: Mapping[str, Any], id: str) -> Flow:
+    def _start(
+        self, fields: Mapping[str, Any], wanted: Collection[str], ports: Mapping[str, Any], id: str, key: bytes | None
+    ) -> Flow:
         limits = self.service.limits
         fields = {name: value for name, value in fields.items() if value}
         _check_size(fields, limits)
@@ -92,7 +98,7 @@ class Dispatcher:
         if len(self.flows) >= limits.max_queue:
             raise OverloadedError(f"{len(self.flows)} requests are in flight, and max_queue is {limits.max_queue}")
 
-        affinity = _affinity(fields)
+        affinity = key or _affinity(fields)
         flow = Flow(
             id,
             hops,

@@ -93,6 +93,9 @@ class Limits(Strict):
     max_rows_mb: PositiveFloat = 1024
     max_queue: PositiveInt = 1024
     max_request_seconds: PositiveFloat = 3600
+    max_connections: PositiveInt = 256
+    max_idle_seconds: PositiveFloat = 300
+    max_buffered_seconds: PositiveFloat = 120
 
 
 Options = TypeVar("Options", bound=BaseModel)
