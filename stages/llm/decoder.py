@@ -9,6 +9,7 @@ from torch import Tensor
 from omnistage.stages.checkpoint import Weights
 from omnistage.stages.kernels import Kernels
 from omnistage.stages.kernels.attention import Pages
+from omnistage.stages.kernels.linear import Linear
 from omnistage.stages.llm.ranks import Ranks, head_shares
 from omnistage.stages.llm.spec import DecoderSpec, ExpertSpec
 
@@ -25,18 +26,21 @@ def _pairs_apart(projection: Tensor, dim: int) -> Tensor:
     return projection.unflatten(0, (-1, dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
+def _mlp_weights(weights: Weights, hidden: int, inner: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    own = ranks.share(inner)
+    if weights.shape("gate_up_proj.weight"):
+        parts = [weights.read("gate_up_proj.weight", (2 * inner, hidden), half) for half in _halves(own, inner)]
+    else:
+        parts = [weights.read(f"{part}_proj.weight", (inner, hidden), own) for part in ("gate", "up")]
+    return torch.cat(parts), weights.read("down_proj.weight", (hidden, inner), _ALL, own)
+
+
 class Mlp:
     def __init__(self, weights: Weights, hidden: int, inner: int, ranks: Ranks) -> None:
-        own = ranks.share(inner)
-        if weights.shape("gate_up_proj.weight"):
-            parts = [weights.read("gate_up_proj.weight", (2 * inner, hidden), half) for half in _halves(own, inner)]
-        else:
-            parts = [weights.read(f"{part}_proj.weight", (inner, hidden), own) for part in ("gate", "up")]
-        self.gate_up = torch.cat(parts)
-        self.down = weights.read("down_proj.weight", (hidden, inner), _ALL, own)
+        self.gate_up, self.down = map(Linear, _mlp_weights(weights, hidden, inner, ranks))
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return F.linear(kernels.gated_silu(F.linear(x, self.gate_up)), self.down)
+        return self.down(kernels.gated_silu(self.gate_up(x)))
 
 
 class Experts:
@@ -57,9 +61,8 @@ class Experts:
             halves = [read("experts.gate_up_proj", shapes[0], half, _ALL) for half in _halves(own, spec.inner)]
             self.gate_up, self.down = torch.cat(halves, 1), read("experts.down_proj", shapes[1], _ALL, own)
         else:
-            each = [Mlp(weights.under(f"experts.{i}."), hidden, spec.inner, ranks) for i in range(spec.count)]
-            self.gate_up = torch.stack([expert.gate_up for expert in each])
-            self.down = torch.stack([expert.down for expert in each])
+            each = [_mlp_weights(weights.under(f"experts.{i}."), hidden, spec.inner, ranks) for i in range(spec.count)]
+            self.gate_up, self.down = map(torch.stack, zip(*each))
         if spec.shared_inner:
             self.shared = Mlp(weights.under("shared_expert."), hidden, spec.shared_inner, ranks)
             self.shared_gate = weights.read("shared_expert_gate.weight", (1, hidden))
@@ -82,11 +85,10 @@ class Layer:
             q, k, v = (attention.read(f"{name}_proj.{kind}", (n, *columns), rows) for name, n, rows in parts)
             return torch.cat([_pairs_apart(q, dim), _pairs_apart(k, dim), v] if spec.adjacent_pairs else [q, k, v])
 
-        self.qkv, self.qkv_bias = fused("weight", hidden), fused("bias") if spec.qkv_bias else None
-        self.out = attention.read("o_proj.weight", (hidden, spec.heads * dim), _ALL, own)
-        self.out_bias = self.qk_gains = None
-        if spec.out_bias and ranks.rank == 0:
-            self.out_bias = attention.read("o_proj.bias", (hidden,))
+        self.qkv = Linear(fused("weight", hidden), fused("bias") if spec.qkv_bias else None)
+        out_bias = attention.read("o_proj.bias", (hidden,)) if spec.out_bias and ranks.rank == 0 else None
+        self.out = Linear(attention.read("o_proj.weight", (hidden, spec.heads * dim), _ALL, own), out_bias)
+        self.qk_gains = None
         if spec.qk_norm:
             self.qk_gains = torch.stack([attention.read(f"{name}_norm.weight", (dim,)) for name in "qk"])
         self.attention_norm = weights.read("input_layernorm.weight", (hidden,))
@@ -146,10 +148,9 @@ class Decoder:
         for index, (layer, kv) in enumerate(zip(self.layers, cache.kv)):
             x, residual = kernels.add_norm(x, residual, layer.attention_norm, eps)
             self._tap(index, residual, pages, cache)
-            qkv = F.linear(x, layer.qkv, layer.qkv_bias)
-            queries = kernels.rotate_and_store(qkv, *rotation, layer.qk_gains, eps, kv, pages.slots)
+            queries = kernels.rotate_and_store(layer.qkv(x), *rotation, layer.qk_gains, eps, kv, pages.slots)
             seen = kernels.attend(queries, kv, pages).flatten(1)
-            x = self.ranks.sum(F.linear(seen, layer.out, layer.out_bias))
+            x = self.ranks.sum(layer.out(seen))
             if layer.output_norms:
                 x, _ = kernels.add_norm(x, None, layer.output_norms[0], eps)
             x, residual = kernels.add_norm(x, residual, layer.mlp_norm, eps)

@@ -15,6 +15,7 @@ from omnistage.stages.checkpoint import Weights
 from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import TRITON, Kernels, kernels_for
 from omnistage.stages.kernels.attention import PAGE
+from omnistage.stages.kernels.linear import Linear
 from omnistage.stages.llm.batch import Batch, upload
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.decoder import Decoder
@@ -61,9 +62,11 @@ class Model:
         self.decoder = Decoder(spec, layout.body, self.kernels, self.ranks)
         self._own_tokens = own = self.ranks.share(spec.vocabulary)
         width = layout.embedding_width or spec.hidden
-        self._head = self._embedding = layout.body.read(layout.embedding, (spec.vocabulary, width), own)
+        head = self._embedding = layout.body.read(layout.embedding, (spec.vocabulary, width), own)
         if layout.head:
-            self._head = layout.head[0].read(layout.head[1], (spec.vocabulary, spec.hidden), own)
+            head = layout.head[0].read(layout.head[1], (spec.vocabulary, spec.hidden), own)
+        self._head = Linear(head)
+        del head  # the cache is sized by what is free
 
         settings = EngineSettings.model_validate(context.config)
         on_gpu = self.device.type == "cuda"
@@ -115,7 +118,7 @@ class Model:
                     self._embed(torch.empty(count, dtype=torch.int64, device=self.device))
                 case ["forward", fields]:
                     batch = Batch(*fields)
-                    self._forward(batch, self._head.new_empty(sum(batch.runs), self.spec.hidden), None)
+                    self._forward(batch, self._embedding.new_empty(sum(batch.runs), self.spec.hidden), None)
                 case ["logits", rows]:
                     self._logits(rows)
 
@@ -138,7 +141,7 @@ class Model:
         return self.ranks.sum(F.embedding(inside, self._embedding) * (local == inside)[:, None])
 
     def _logits(self, rows: Sequence[int]) -> Tensor:
-        return self.ranks.join(F.linear(self.hidden(rows), self._head), self.spec.vocabulary)
+        return self.ranks.join(self._head(self.hidden(rows)), self.spec.vocabulary)
 
     def _forward(self, batch: Batch, x: Tensor, deepstack: tuple[Tensor, Tensor] | None) -> None:
         x, data = self.ranks.spread(x), batch.upload(self.device)
@@ -159,13 +162,13 @@ class Model:
             sequence = KvSequence(np.zeros((3, tokens)))
             sequence.blocks = [0] * -(-tokens // PAGE)
             batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)])
-            self._run(batch, batch.upload(self.device), self._head.new_zeros(tokens + 1, self.spec.hidden))
+            self._run(batch, batch.upload(self.device), self._embedding.new_zeros(tokens + 1, self.spec.hidden))
 
     def _capture(self, max_batch: int) -> None:
         largest = max(max_batch, _GRAPH_TOKENS)
         longest = Batch.longest(largest, max_batch * -(-self.max_length // PAGE))
         self._graph_data = torch.zeros(longest, dtype=torch.int32, device=self.device)
-        self._graph_inputs = self._head.new_zeros(largest, self.spec.hidden)
+        self._graph_inputs = self._embedding.new_zeros(largest, self.spec.hidden)
 
         def run(rows: int) -> Tensor:
             padding = Batch.pack([], rows)
