@@ -28,13 +28,19 @@ seeing_families = pytest.mark.parametrize(
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+def logits_of(model, hidden):
+    logits = getattr(model, "language_model", model).lm_head(hidden)
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
 @torch.inference_mode()
 def reference(model, inputs):
     out = model.generate(
         **inputs, max_new_tokens=20, do_sample=False, output_hidden_states=True, return_dict_in_generate=True
     )
     hidden = torch.cat([step[-1][0] for step in out.hidden_states])
-    return out.sequences[0].tolist(), hidden, model.lm_head(hidden)
+    return out.sequences[0].tolist(), hidden, logits_of(model, hidden)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from omnistage.stages.chunks import Medium
 from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
-from support import tiny
+from support import tiny, tiny_processed
 from support.harness import run_all
 
 PROCESSORS = {
@@ -39,6 +39,9 @@ _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
 def checkpoint(name):
     """A tiny checkpoint's folder, and the transformers model in it."""
     folder = Path(_SCRATCH.name) / name
+    if name in tiny_processed.WRITERS:
+        folder.mkdir()
+        return folder, tiny_processed.WRITERS[name](folder)
     return folder, tiny.save(getattr(tiny, name), folder)
 
 
@@ -127,6 +130,11 @@ def encode(context, questions):
 
 def processed(folder, model, question):
     """What transformers' own processor makes of a question."""
+    if model.config.model_type not in PROCESSORS:
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        text = processor.tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
+        media = {"images": list(question.pictures), "audio": list(question.sounds)}
+        return processor(text=[text], return_tensors="pt", **{kind: own for kind, own in media.items() if own})
     names = {
         "image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_pad|>",
         "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>",

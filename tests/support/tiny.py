@@ -173,10 +173,9 @@ def qwen2_5_omni():
 
 
 @torch.no_grad()
-def save(build, folder):
-    """Returns the transformers model whose weights it saved."""
+def randomised(build, *arguments):
     torch.manual_seed(0)
-    model = build().eval()
+    model = build(*arguments).eval()
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             is_table = "embed" in name and parameter.ndim == 2 and "proj" not in name
@@ -185,6 +184,12 @@ def save(build, folder):
             parameter.normal_(0, 1 if is_table else gain / fan_in**0.5)
         else:
             parameter.normal_(float(name.endswith("weight")), 0.02 if "2wav" in name and "bias" in name else 0.2)
+    return model
+
+
+def save(build, folder):
+    """Returns the transformers model whose weights it saved."""
+    model = randomised(build)
     model.save_pretrained(folder)
     write_tokenizer(folder, VOCABULARY, CONTROLS, ROLES)
     config = model.config.to_dict()
