@@ -90,15 +90,24 @@ class Weights:
 
     def _invent(self, name: str, shape: Sequence[int]) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_gain = len(shape) == 1 and name.endswith(("weight", "running_var"))
         values = torch.empty(tuple(shape), device=self.device, dtype=torch.bfloat16)
         return values.normal_(float(is_gain), 0.02, generator=generator).to(self.dtype)
 
-    def load(self, module_type: Any, *arguments: Any) -> Any:
-        """Builds a borrowed transformers module with these tensors as its parameters."""
+    def load(self, module_type: Any, *arguments: Any, aliases: Mapping[str, str] | None = None) -> Any:
+        """Builds a borrowed transformers module with these tensors as its parameters.
+
+        A tensor that is absent is looked for with each key of `aliases` in its name replaced.
+        """
+
+        def stored(name: str) -> str:
+            for part, alias in aliases.items() if aliases and not self.has(name) else ():
+                name = name.replace(part, alias)
+            return name
+
         with self.device, transformers.initialization.no_init_weights():
             module: nn.Module = module_type(*arguments)
-        state = {name: self.read(name, tensor.shape) for name, tensor in module.state_dict().items()}
+        state = {name: self.read(stored(name), tensor.shape) for name, tensor in module.state_dict().items()}
         module.load_state_dict(state, assign=True)
         return module.requires_grad_(False).eval()
 
@@ -116,7 +125,7 @@ class Checkpoint:
         self.model_type: str = settings.get("model_type", "")
         if expected_type not in (None, self.model_type):
             raise ConfigError(f"model_type is {self.model_type!r}, expected {expected_type!r}")
-        self._settings = settings
+        self.settings = settings
         self.folder = download_checkpoint(context)
         self.device = torch.device(context.device)
         self.dtype: torch.dtype = getattr(torch, context.dtype)
@@ -124,7 +133,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        return transformers.CONFIG_MAPPING[self.model_type].from_dict(copy.deepcopy(self._settings))
+        return transformers.CONFIG_MAPPING[self.model_type].from_dict(copy.deepcopy(self.settings))
 
     @cached_property
     def modeling(self) -> Any:
