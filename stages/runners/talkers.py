@@ -1,5 +1,6 @@
 """`qwen3_omni.talker` and `qwen2_5_omni.talker`: the thinker's rows in, frames of codes out."""
 
+import functools
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -77,28 +78,28 @@ class _TalkerRunner(Runner):
             elif openings < _OPENINGS_PER_STEP:
                 self._listen(job)
                 openings += job.state.speech is not None
-        speaking = {job.state.speech: job for job in jobs if job.state.speech}
-        if (frames := self.engine.step(speaking)) is None:
-            return False
-        for speech, frame in frames.items():
-            job, sampling = speaking[speech], speaking[speech].state.sampling
-            ended = frame[0] in self._talker.end_codes
-            if not ended:
-                job.emit("codes", frame.tolist())
-            if ended or speech.policy.steps >= sampling.max_audio_length:
-                job.finish()
-            elif speech.length >= self._talker.model.max_length:
-                job.fail(StageError(f"the speech passed the talker's {speech.length} positions"))
-            elif speech.policy.steps >= sampling.min_audio_length:
-                speech.policy.bias = {}
-        return True
+        return self.engine.step(dict.fromkeys(job.state.speech for job in jobs if job.state.speech))
 
     def close(self, job: Job) -> None:
         if job.state.speech:
-            self.engine.scheduler.remove(job.state.speech)
+            self.engine.remove(job.state.speech)
+        job.state = None  # its listener makes a cycle, which would keep its tensors until a collection
 
     def metrics(self) -> Mapping[str, float]:
         return self.engine.scheduler.metrics()
+
+    def _say(self, job: Job, frame: list[int]) -> None:
+        speech, sampling = job.state.speech, job.state.sampling
+        ended, frames = frame[0] in self._talker.end_codes, speech.policy.steps
+        if not ended:
+            job.emit("codes", frame)
+        if ended or frames >= sampling.max_audio_length:
+            job.finish()
+        elif speech.prompt_length + frames > (longest := self._talker.model.max_length):
+            job.fail(StageError(f"the speech passed the talker's {longest} positions"))
+        elif frames >= sampling.min_audio_length:
+            speech.policy.bias = {}
+        speech.closed = job.ending is not None
 
     def _listen(self, job: Job) -> None:
         turn: _Turn = job.state
@@ -146,9 +147,8 @@ class _TalkerRunner(Runner):
             bias=dict.fromkeys(talker.end_codes, -torch.inf) if sampling.min_audio_length else {},
             seen=opening.seen,
         )
-        speech = Speech(
-            opening, policy, Policy(sampling.cp_temperature, sampling.cp_top_k, sampling.cp_top_p, seed + 2**65)
-        )
+        predictor_policy = Policy(sampling.cp_temperature, sampling.cp_top_k, sampling.cp_top_p, seed + 2**65)
+        speech = Speech(opening, policy, predictor_policy, functools.partial(self._say, job))
         self.engine.scheduler.add(speech)
         return speech
 
