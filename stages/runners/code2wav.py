@@ -1,6 +1,7 @@
 """`qwen3_omni.code2wav`: frames in, sound out, in chunks that start short and grow."""
 
 import functools
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
-from omnistage.stages.chunks import Audio
+from omnistage.stages.chunks import SAMPLE_RATE, Audio
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs
@@ -17,6 +18,7 @@ from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContex
 from omnistage.stages.speech.code2wav import Code2Wav
 
 _CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
+_FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left
 _STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
 
@@ -28,6 +30,7 @@ class Code2WavSettings(BaseModel):
 class _Stream:
     state: Tensor
     decoded: int = 0
+    dry_at: float = 0  # when a player that started at the first chunk will run out
 
     @property
     def chunk(self) -> int:
@@ -65,11 +68,11 @@ class Code2WavRunner(Runner):
 
     @torch.inference_mode()
     def open(self, job: Job) -> None:
-        job.state = _Stream(torch.zeros_like(self._states[0]))
+        job.state = _Stream(torch.zeros_like(self._states[0]), dry_at=time.monotonic() + _FIRST_CHUNK_DUE_S)
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool:
-        """Decodes one chunk of the stream that has had the least, and of others with chunks as long."""
+        """Decodes one chunk of the stream whose player runs dry first, and of others with chunks as long."""
         ready = []
         for job in jobs:
             codes, stream = job.inputs["codes"], job.state
@@ -79,7 +82,7 @@ class Code2WavRunner(Runner):
             elif codes.ended:
                 job.finish()
         if ready:
-            ready.sort(key=lambda job: job.state.decoded)
+            ready.sort(key=lambda job: job.state.dry_at)
             frames = ready[0].state.chunk
             self._speak([job for job in ready if job.state.chunk == frames][: _STEP_FRAMES // frames], frames)
         return bool(ready)
@@ -99,7 +102,9 @@ class Code2WavRunner(Runner):
         torch._foreach_copy_([stream.state for stream in streams], self._states[:count].unbind())
         for job, own, samples in zip(jobs, new, sound):
             skip = max(0, model.missing_samples - job.state.decoded * model.frame_samples)
-            job.emit("audio", Audio(samples[skip : len(own) * model.frame_samples].copy()))
+            job.emit("audio", chunk := Audio(samples[skip : len(own) * model.frame_samples].copy()))
+            playing_until = max(job.state.dry_at if job.state.decoded else 0, time.monotonic())
+            job.state.dry_at = playing_until + len(chunk.samples) / SAMPLE_RATE
             job.state.decoded += len(own)
 
     def _decode(self, frames: int, count: int) -> Tensor:
