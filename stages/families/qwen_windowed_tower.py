@@ -8,8 +8,10 @@ from torch import Tensor
 
 from omnistage.stages.kernels import Kernels
 from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.graphs import Graphs
 
 _EPS = 1e-6
+_GRAPH_PATCHES = list(range(512, 8193, 512))  # past these the kernels take longer than their launches
 
 
 class _Block:
@@ -31,30 +33,64 @@ class _Block:
 class WindowedTower:
     """Takes over the weights of transformers' tower, and keeps its rotary table and merger."""
 
-    def __init__(self, tower: Any, kernels: Kernels) -> None:
+    def __init__(self, tower: Any, kernels: Kernels, graphs: bool = False) -> None:
+        """`graphs` needs an attention kernel that never waits for the device."""
         self._config, self._kernels = tower.config, kernels
         self._blocks = [_Block(block) for block in tower.blocks]
         self._embed, self._rotary, self._merger = tower.patch_embed, tower.rotary_emb, tower.merger
+        self._graphs = self._capture() if graphs else None
 
     def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
         """`grid` stays on the host, so that nothing waits for the device."""
         from transformers import vision_utils
 
-        config, kernels, device, merge = self._config, self._kernels, patches.device, self._config.spatial_merge_size
+        config, device, merge = self._config, patches.device, self._config.spatial_merge_size
         order, windows = vision_utils.get_vision_window_index(grid, merge, config.window_size, config.patch_size)
         pictures = F.pad(grid[:, 1:].prod(1).repeat_interleave(grid[:, 0]).cumsum(0), (1, 0))
-        spans = [(upload(bounds, device, torch.int32), int(bounds.diff().max())) for bounds in (windows, pictures)]
         patch_order = (order[:, None] * merge**2 + torch.arange(merge**2)).flatten()
         positions = upload(vision_utils.get_vision_position_ids(grid, merge)[patch_order], device)
+        x = self._embed(patches)[upload(patch_order, device)]
 
-        x, residual = self._embed(patches)[upload(patch_order, device)], None
+        size = self._graphs and self._graphs.size_for(len(x))
+        if self._graphs and size and all(len(b) <= room for b, room in zip((windows, pictures), _bounds_in(size))):
+            self._x[: len(x)], self._positions[: len(x)] = x, positions
+            for buffer, bounds in zip(self._bounds, (windows, pictures)):  # the spare sequences are empty
+                buffer.copy_(upload(F.pad(bounds, (0, len(buffer) - len(bounds)), value=len(x)), device, torch.int32))
+            rows = self._graphs.replay(size)
+        else:
+            spans = [(upload(bounds, device, torch.int32), int(bounds.diff().max())) for bounds in (windows, pictures)]
+            rows = self._run(x, positions, spans)
+        return rows[upload(order.argsort(), device)]
+
+    def _run(self, x: Tensor, positions: Tensor, spans: list[tuple[Tensor, int]]) -> Tensor:
+        """`spans` has the bounds and the longest length of the windows, then of the pictures."""
+        config, kernels, residual = self._config, self._kernels, None
         cos, sin = (part.chunk(2, -1)[0].contiguous() for part in self._rotary(x.new_empty(0).float(), positions))
         kv = x.new_empty(2, len(x), config.num_heads, config.hidden_size // config.num_heads)
-        slots = torch.arange(len(x), dtype=torch.int32, device=device)
+        slots = torch.arange(len(x), dtype=torch.int32, device=x.device)
         for index, block in enumerate(self._blocks):
             x, residual = kernels.add_norm(x, residual, block.norms[0], _EPS)
             queries = kernels.rotate_and_store(F.linear(x, *block.qkv), cos, sin, None, _EPS, kv, slots)
             seen = kernels.attend_packed(queries, kv[0], kv[1], *spans[index in config.fullatt_block_indexes])
             x, residual = kernels.add_norm(F.linear(seen.flatten(1), *block.out), residual, block.norms[1], _EPS)
             x = F.linear(kernels.gated_silu(F.linear(x, *block.gate_up)), *block.down)
-        return self._merger(x + residual)[upload(order.argsort(), device)]
+        return self._merger(x + residual)
+
+    @torch.inference_mode()
+    def _capture(self) -> Graphs[Tensor]:
+        config, largest, weight = self._config, _GRAPH_PATCHES[-1], self._blocks[0].norms[0]
+        self._x = weight.new_zeros(largest, config.hidden_size)
+        self._positions = weight.new_zeros(largest, 2, dtype=torch.int64)
+        self._bounds = [weight.new_zeros(room, dtype=torch.int32) for room in _bounds_in(largest)]
+
+        def run(size: int) -> Tensor:
+            longest = (config.window_size // config.patch_size) ** 2, size
+            spans = [(bounds[:room], most) for bounds, room, most in zip(self._bounds, _bounds_in(size), longest)]
+            return self._run(self._x[:size], self._positions[:size], spans)
+
+        return Graphs(run, _GRAPH_PATCHES)
+
+
+def _bounds_in(patches: int) -> tuple[int, int]:
+    """The room that a graph has for the bounds of windows, and of pictures."""
+    return patches // 32 + 8, 5

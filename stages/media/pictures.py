@@ -111,7 +111,7 @@ def _in_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
                 picture = ImageCms.profileToProfile(picture, source, srgb, outputMode="RGB") or picture
         except (ImageCms.PyCMSError, OSError):
             pass  # viewers too show a picture whose profile is broken
-    return picture.convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def _pdf_pages(data: bytes, limits: Limits) -> Iterator[Image.Image]:
