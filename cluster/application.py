@@ -12,6 +12,7 @@ from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
 from omnistage.cluster import launcher, monitor, scaling
+from omnistage.cluster.api.front import Address
 from omnistage.cluster.blueprint import Blueprint, draw_up
 from omnistage.cluster.deployment import load_deployment, parse_deployment
 from omnistage.cluster.dispatcher import Service
@@ -48,7 +49,13 @@ def bind_stages(plans: Sequence[StagePlan], service: Service) -> Any:
     return _bind(last, service, *(_bind(plan, service) for plan in others))
 
 
-def bind_server(blueprint: Blueprint, plans: Sequence[StagePlan], service: Service, api_key: str | None) -> Any:
+def bind_server(
+    blueprint: Blueprint,
+    plans: Sequence[StagePlan],
+    service: Service,
+    api_key: str | None,
+    address: Address | None = None,
+) -> Any:
     from omnistage.cluster.api.ingress import Ingress
 
     settings = blueprint.deployment.server
@@ -69,7 +76,7 @@ def bind_server(blueprint: Blueprint, plans: Sequence[StagePlan], service: Servi
         graceful_shutdown_wait_loop_s=0.2,
         logging_config=_QUIET_LOGS,
     )
-    return ingress.bind(service, settings, api_key, *(_bind(plan, service) for plan in _largest_first(plans)))
+    return ingress.bind(service, settings, api_key, address, *(_bind(plan, service) for plan in _largest_first(plans)))
 
 
 def _largest_first(plans: Sequence[StagePlan]) -> list[StagePlan]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from omnistage.cluster import application, launcher
+from omnistage.cluster.api.front import Address
 from omnistage.cluster.blueprint import Blueprint
 from omnistage.cluster.dispatcher import Service
 from omnistage.cluster.placement import StagePlan, place, shortfall
@@ -40,12 +40,15 @@ def deploy(
     with launcher.connect(address):
         plans = _wait_for_room(blueprint, progress)
         service = application.describe(blueprint)
+        # One ingress on this machine has no use for a proxy before it.
+        direct = http is not None and launcher.embedded and blueprint.deployment.server.replicas.max == 1
         if http:
-            root = application.bind_server(blueprint, plans, service, http.api_key)
+            own = Address(http.host, http.port) if direct else None
+            root = application.bind_server(blueprint, plans, service, http.api_key, own)
         else:
             root = application.bind_stages(plans, service)
         with _serve_hushed():
-            started_serve = _start_serve(http)
+            started_serve = _start_serve(None if direct else http)
         try:
             with _serve_hushed():
                 target = serve.RunTarget(root, name=service.namespace, route_prefix="/" if http else None)
@@ -79,8 +82,7 @@ def _status(service: Service) -> Any:
 
 def _check_port(http: Http) -> None:
     try:
-        family, _, _, _, address = socket.getaddrinfo(http.host, http.port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
+        Address(http.host, http.port).listen().close()
     except OSError as error:
         raise ConfigError(f"cannot listen on {http.host}:{http.port}: {error.strerror}") from None
 

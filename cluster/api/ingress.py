@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnistage.cluster import scaling
 from omnistage.cluster.api.app import create_app
+from omnistage.cluster.api.front import Address, Front
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher, Service
 from omnistage.cluster.proxy import AwaitReceipts
@@ -25,29 +26,36 @@ _LINKING_S = 5
 @serve.ingress()
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, service: Service, settings: ServerSettings, api_key: str | None, *stages: Any
+        self, service: Service, settings: ServerSettings, api_key: str | None, address: Address | None, *stages: Any
     ) -> None:
+        """With an `address` it listens there itself. Otherwise requests come through Serve's proxy."""
         sys.setswitchinterval(0.0005)  # Serve's own thread and ours must not keep each other waiting
         self._reporter = Reporter()
         self._dispatcher = Dispatcher(service, self._reporter.records.append)
-        self._settings, self._api_key = settings, api_key
-        # A replica that joins a running service must not refuse its first requests.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._dispatcher.ready(), _LINKING_S)
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        app = create_app(self._dispatcher, self._settings, self._api_key)
+        self._app = app = create_app(self._dispatcher, settings, api_key)
         app.add_api_route("/metrics", self._metrics, include_in_schema=False)
         app.add_middleware(_CountResponses, counter=lambda: self._reporter.responses)
         app.add_middleware(AwaitReceipts)
         gc.freeze()  # a full collection over the imported libraries would stall the streams
-        return app
+        # A replica that joins a running service must not refuse its first requests.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._dispatcher.ready(), _LINKING_S)
+        self._front = Front(app, address, service.namespace) if address else None
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def check_health(self) -> None:
+        if self._front:
+            self._front.check()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {scaling.LOAD: len(self._dispatcher.flows)}
 
     async def __del__(self) -> None:
-        """Serve calls it when the last request has ended. The stages wait for this before they stop."""
+        """Serve calls it when the proxy's last request has ended. The stages wait for this before they stop."""
+        if self._front:
+            await self._front.drain()
         await self._dispatcher.close()
         await self._reporter.close()
 

@@ -1,4 +1,4 @@
-"""Joins a flow's chunks into writes. Serve pays for each write, however small, and saturates on them."""
+"""Joins a flow's chunks into writes. The ingress pays for each write, however small, and saturates on them."""
 
 import asyncio
 import time
