@@ -8,7 +8,7 @@ from huggingface_hub.errors import HFValidationError
 
 from omnistage.stages.errors import ConfigError
 
-DESCRIPTION_FILES = ("*.json", "*.jinja", "*.txt", "tokenizer.model", "spk_dict.pt")
+DESCRIPTION_FILES = ("*.json", "*.jinja", "*.txt", "*.ttf", "tokenizer.model", "spk_dict.pt")
 
 
 def fetch(name: str, patterns: Sequence[str], needed: str) -> Path:
@@ -37,5 +37,5 @@ def fetch_config(name: str) -> Path:
 
 def fetch_checkpoint(name: str, weights: bool = True) -> Path:
     if weights:
-        return fetch(name, [*DESCRIPTION_FILES, "model*.safetensors"], "*.safetensors")
+        return fetch(name, [*DESCRIPTION_FILES, "model*.safetensors", "*-lora/*"], "*.safetensors")
     return fetch(name, DESCRIPTION_FILES, "tokenizer*")

@@ -35,6 +35,7 @@ class Declaration:
     style_fields: tuple[str, ...] = ()
     request_aliases: Mapping[str, str] = field(default_factory=dict)
     voices: tuple[str, ...] = ()
+    max_length: int = 0  # an LLM's context in tokens, once it has loaded
     tensor_parallel: bool = False
     gpu_weight: float = 0  # its claim on a GPU beside other stages; 0 keeps it on the CPU
     settings: type[BaseModel] | None = None  # the config keys that it knows
