@@ -22,6 +22,14 @@ class Medium:
 
 
 @dataclass(frozen=True)
+class Video(Medium):
+    """With neither a count nor a rate, the vision stage chooses the frames."""
+
+    num_frames: int | None = None
+    fps: float | None = None
+
+
+@dataclass(frozen=True)
 class RawPrompt:
     """Takes the place of chat messages and skips the template. Control tokens in it count."""
 
@@ -29,8 +37,28 @@ class RawPrompt:
 
 
 @dataclass(frozen=True)
+class TrackFormat:
+    """How a family weaves a clip's sound between its frames."""
+
+    start: int
+    end: int
+    chunk: int | None = None  # positions that each takes in turn; None merges them row by row
+
+
+@dataclass(frozen=True)
+class VideoFormat:
+    """How a family that has video writes a clip into a prompt."""
+
+    placeholder: int
+    row_token: int | None = None  # the id of its rows, if that is not the placeholder
+    overlaid: bool = False  # each step's positions count from the clip's start, not from the last step's end
+    wrapper: tuple[int, int] | None = None  # tokens around the placeholder that go when it is replaced
+    track: TrackFormat | None = None
+
+
+@dataclass(frozen=True)
 class Piece:
-    """One encoded picture or sound, ready to replace its placeholder in a prompt."""
+    """One encoded picture, clip or sound, ready to replace its placeholder in a prompt."""
 
     placeholder: int
     ids: np.ndarray  # [n]
@@ -38,6 +66,9 @@ class Piece:
     positions: np.ndarray  # [3, n], counted from the piece's start
     embeds: "Tensor"  # [rows, 1 + deepstack layers, hidden]
     key: bytes  # of content, shape and processing options
+    span: float | None = None  # where the text goes on; None is just past the last position
+    video: VideoFormat | None = None  # of a whole clip
+    caption: str = ""  # of a frame that stands as a picture
 
 
 @dataclass(frozen=True)
@@ -78,6 +109,7 @@ class Audio:
     """More sound: mono float32 samples at 24 kHz."""
 
     samples: np.ndarray
+    said: int | None = None  # the characters of the text that are spoken by its end, if the talker knows
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,9 @@ class Limits(Strict):
     max_pages: PositiveInt = 100
     max_media: PositiveInt = 64
     max_audio_seconds: PositiveFloat = 3600
+    max_video_seconds: PositiveFloat = 3600
+    max_video_frames: PositiveInt = 768
+    max_video_gigapixels: PositiveFloat = 100
     max_prompt_chars: PositiveInt = 2_000_000
     max_speech_chars: PositiveInt = 50_000
     max_schema_depth: PositiveInt = 64

@@ -15,8 +15,8 @@ from omnistage.stages.runner import Declaration, Runner, StageContext
 
 ENTRY_POINT_GROUP = "omnistage.runners"
 BACKBONE = "llm.backbone"
-# Edge-LLM binds these straight to the backbone: input -> the stage and runner that encode it.
-_ENCODERS = {"image": ("vision", "encoder.vision"), "audio": ("audio", "encoder.audio")}
+# Edge-LLM binds these straight to the backbone: input -> the stage and runner that encode it, and what it reads.
+_ENCODERS = {"image": ("vision", "encoder.vision", ("image", "video")), "audio": ("audio", "encoder.audio", ("audio",))}
 
 Factory = Callable[[StageContext], Runner]
 
@@ -127,11 +127,11 @@ def _with_encoders(graph: Graph) -> Graph:
         inputs = list(stage.inputs)
         for index, binding in enumerate(inputs):
             if stage.runner == BACKBONE and binding.name in _ENCODERS and binding.source == f"{REQUEST}:{binding.name}":
-                name, runner = _ENCODERS[binding.name]
+                name, runner, kinds = _ENCODERS[binding.name]
                 while name in taken:
                     name = f"{stage.id}_{name}"
                 taken.add(name)
-                media = Binding.model_validate({"name": binding.name, "from": binding.source, "on_missing": "prune"})
+                media = ({"name": kind, "from": f"{REQUEST}:{kind}", "on_missing": "skip"} for kind in kinds)
                 emits = (Port(id="embeds", kind="embeds"),)
                 stages.append(
                     Stage(
@@ -139,7 +139,7 @@ def _with_encoders(graph: Graph) -> Graph:
                         runner=runner,
                         artifact=stage.artifact,
                         kind="engine",
-                        inputs=(media,),
+                        inputs=tuple(map(Binding.model_validate, media)),
                         emits=emits,
                         max_batch=stage.max_batch,
                     )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from omnistage.stages.errors import InputError, listed
 from omnistage.stages.graph import REQUEST, Graph
 
+_MEDIA = {f"{REQUEST}:{kind}" for kind in ("image", "audio", "video")}
+
 
 @dataclass(frozen=True)
 class Hop:
@@ -25,6 +27,8 @@ def route(graph: Graph, given: Collection[str], wanted: Collection[str]) -> list
     available, losses = set(given), dict[str, str]()
     for stage in stages:
         lost = [b for b in stage.inputs if b.on_missing != "skip" and b.source not in available]
+        if all(b.source in _MEDIA and b.source not in available for b in stage.inputs):
+            lost = lost or list(stage.inputs)  # a stage that reads only media has nothing to do without any
         if lost:
             own = f"stage {stage.id!r} lost its input {lost[0].name!r} from {lost[0].source!r}"
             losses[stage.id] = losses.get(lost[0].producer, own)

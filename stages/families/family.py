@@ -21,6 +21,8 @@ class Family:
     checked_against: str
     layout: Callable[[Checkpoint], Layout]
     encoders: Mapping[Modality, type[Encoder]] = field(default_factory=dict)
+    # For a chat template that takes only strings: the text that stands for each kind of medium.
+    placeholders: Mapping[str, str] = field(default_factory=dict)
     talker: Callable[[Checkpoint], Talker] | None = None
     graph: str = "vision_language"  # a file in configs/graphs
     opt_in: tuple[str, ...] = ("listener", "talker")  # stages that a deployment must ask for

@@ -1,23 +1,32 @@
 """GLM-4.1V and GLM-OCR: four norms a layer, and M-RoPE on adjacent pairs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import VideoFormat
+from omnistage.stages.families.encoder import Prepared, text_encoder
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
-from omnistage.stages.families.qwen_vision import QwenVision
+from omnistage.stages.families.qwen_vision import QwenVideo
 from omnistage.stages.llm.model import Layout
 from omnistage.stages.llm.spec import describe, sectioned_axes
+from omnistage.stages.media.video import Clip
 
 _TOWERS = {"glm4v": "Glm4vVisionModel", "glm_ocr": "GlmOcrVisionModel"}
 
 
-class GlmVision(QwenVision):
-    processor_name, frames_counted = "Glm4vImageProcessor", 2
+class GlmVision(QwenVideo):
+    towers, frames_counted = _TOWERS, 2
+    processor_name, video_processor_name = "Glm4vImageProcessor", "Glm4vVideoProcessor"
 
-    def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
-        tower = getattr(checkpoint.modeling, _TOWERS[checkpoint.model_type])
-        return checkpoint.config, tower, checkpoint.weights.under("model.visual.")
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.video = VideoFormat(self._config.video_token_id, row_token=self.placeholder)
+        self._ids = text_encoder(checkpoint)
+
+    def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[Prepared]:
+        for times, step in self._steps(clip, low_detail):
+            yield step.between(self._ids("<|begin_of_image|>"), self._ids(f"<|end_of_image|>{int(times[0])}"))
 
 
 def layout(checkpoint: Checkpoint) -> Layout:

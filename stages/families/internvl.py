@@ -1,6 +1,6 @@
 """InternVL, in its transformers form: tiles through InternViT and a pixel shuffle, into a text-only decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import transformers
@@ -8,28 +8,37 @@ from PIL import Image
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import VideoFormat
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.families.encoder import Prepared, VisionEncoder
+from omnistage.stages.families.encoder import Prepared, VisionEncoder, text_encoder
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
 from omnistage.stages.families.text import describe_text_model
 from omnistage.stages.llm.model import Layout
+from omnistage.stages.media.video import Clip
 
 
 class InternVlVision(VisionEncoder):
+    applies_max_pixels = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._config = config = checkpoint.config
         if (config.vision_feature_layer, config.vision_feature_select_strategy) != (-1, "default"):
             raise ConfigError("only vision_feature_layer -1 with the 'default' select strategy is supported")
         self._modeling, weights, tokenizer = checkpoint.modeling, checkpoint.weights, checkpoint.tokenizer
-        config.vision_config._attn_implementation = "sdpa"
         tower = weights.under("vision_tower.", "model.vision_tower.")
         self._tower = tower.load(self._modeling.InternVLVisionModel, config.vision_config)
+        self._tower.config._attn_implementation = self.attention
         projector = weights.under("multi_modal_projector.", "model.multi_modal_projector.")
         self._projector = projector.load(self._modeling.InternVLMultiModalProjector, config)
         self._processor = transformers.GotOcr2ImageProcessor.from_pretrained(checkpoint.folder)
         self.placeholder = config.image_token_id
         self._start, self._end = tokenizer.start_image_token_id, tokenizer.end_image_token_id
+        self._ids = text_encoder(checkpoint)
+        self.video = VideoFormat(tokenizer.video_token_id, row_token=self.placeholder)
+        if self.max_pixels:
+            tile = self._processor.size["height"] * self._processor.size["width"]
+            self._processor.max_patches = max(1, min(self._processor.max_patches, self.max_pixels // tile))
         most_rows = (self._processor.max_patches + 1) * config.image_seq_length
         self.allocate(config.text_config, config.text_config.hidden_size, most_rows)
 
@@ -37,6 +46,11 @@ class InternVlVision(VisionEncoder):
         tiles = self._processor([picture], crop_to_patches=not low_detail, return_tensors="pt")["pixel_values"]
         rows = [self.placeholder] * (len(tiles) * self._config.image_seq_length)
         return Prepared({"tiles": tiles.to(self.dtype)}, np.array([self._start, *rows, self._end]))
+
+    def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[Prepared]:
+        for index, frame in enumerate(clip.frames):
+            label = "\n" * bool(index) + f"Frame{index + 1}: "
+            yield self.preprocess_picture(frame, low_detail=True).between(self._ids(label), [])
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         features = self._tower(pixel_values=self.joined(items, "tiles")).last_hidden_state[:, 1:]

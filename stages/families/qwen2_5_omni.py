@@ -8,23 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import PromptIds
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
+from omnistage.stages.families.omni_vision import OmniVision
 from omnistage.stages.families.qwen_audio import QwenAudio
-from omnistage.stages.families.qwen_vision import QwenVision
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe, sectioned_axes
 from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
 from omnistage.stages.speech.token2wav import read_speakers
-
-
-class Qwen25OmniVision(QwenVision):
-    def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
-        weights = checkpoint.weights.under("thinker.visual.")
-        return checkpoint.config.thinker_config, checkpoint.modeling.Qwen2_5OmniVisionEncoder, weights
 
 
 class Qwen25OmniAudio(QwenAudio):
@@ -91,7 +85,7 @@ FAMILY = Family(
     model_types=("qwen2_5_omni",),
     checked_against=RANDOM_WEIGHTS,
     layout=layout,
-    encoders={"image": Qwen25OmniVision, "audio": Qwen25OmniAudio},
+    encoders={"image": OmniVision, "audio": Qwen25OmniAudio},
     talker=Qwen25OmniTalker,
     graph="qwen2_5_omni",
     opt_in=("listener",),

@@ -1,12 +1,17 @@
 """Qwen2-VL and Qwen2.5-VL: Qwen2 with sectioned M-RoPE. The later one's vision tower attends in windows."""
 
-from typing import Any
+from collections.abc import Iterator
 
-from omnistage.stages.checkpoint import Checkpoint, Weights
+import numpy as np
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import VideoFormat
+from omnistage.stages.families.encoder import Prepared
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
-from omnistage.stages.families.qwen_vision import QwenVision
+from omnistage.stages.families.qwen_vision import QwenVideo
 from omnistage.stages.llm.model import Layout
 from omnistage.stages.llm.spec import describe, sectioned_axes
+from omnistage.stages.media.video import Clip
 
 _TOWERS = {
     "qwen2_vl": "Qwen2VisionTransformerPretrainedModel",
@@ -14,10 +19,18 @@ _TOWERS = {
 }
 
 
-class Qwen2VlVision(QwenVision):
-    def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
-        tower = getattr(checkpoint.modeling, _TOWERS[checkpoint.model_type])
-        return checkpoint.config, tower, checkpoint.weights.under("visual.", "model.visual.")
+class Qwen2VlVision(QwenVideo):
+    towers, prunable_types = _TOWERS, ("qwen2_5_vl",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.video = VideoFormat(self._config.video_token_id, overlaid=True)
+        self._counts_seconds = checkpoint.model_type == "qwen2_5_vl"  # Qwen2-VL counts steps
+
+    def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[Prepared]:
+        seconds = np.float32(clip.interval * self._vision.temporal_patch_size)
+        pace = seconds * self._vision.tokens_per_second if self._counts_seconds else 1
+        return self._steps_in_time(clip, low_detail, np.floor(np.arange(len(clip.times), dtype=np.float32) * pace))
 
 
 def layout(checkpoint: Checkpoint) -> Layout:

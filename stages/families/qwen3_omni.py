@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import PromptIds
 from omnistage.stages.errors import InputError
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
+from omnistage.stages.families.omni_vision import OmniVision
 from omnistage.stages.families.qwen_audio import QwenAudio
-from omnistage.stages.families.qwen_vision import QwenVision
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
@@ -21,12 +21,6 @@ from omnistage.stages.speech.predictor import CodePredictor
 from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary
-
-
-class Qwen3OmniVision(QwenVision):
-    def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
-        weights = checkpoint.weights.under("thinker.visual.")
-        return checkpoint.config.thinker_config, checkpoint.modeling.Qwen3OmniMoeVisionEncoder, weights
 
 
 class Qwen3OmniAudio(QwenAudio):
@@ -106,7 +100,7 @@ FAMILY = Family(
     model_types=("qwen3_omni_moe",),
     checked_against=RANDOM_WEIGHTS,
     layout=layout,
-    encoders={"image": Qwen3OmniVision, "audio": Qwen3OmniAudio},
+    encoders={"image": OmniVision, "audio": Qwen3OmniAudio},
     talker=Qwen3OmniTalker,
     graph="qwen3_omni",
     opt_in=("listener",),

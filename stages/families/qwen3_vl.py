@@ -1,20 +1,31 @@
 """Qwen3-VL, dense and MoE: interleaved M-RoPE, and deepstack features added after the first layers."""
 
-from typing import Any
+from collections.abc import Iterator
 
-from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import VideoFormat
+from omnistage.stages.families.encoder import Prepared, text_encoder
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
-from omnistage.stages.families.qwen_vision import QwenVision
+from omnistage.stages.families.qwen_vision import QwenVideo
 from omnistage.stages.llm.model import Layout
 from omnistage.stages.llm.spec import describe, interleaved_axes
+from omnistage.stages.media.video import Clip
 
 _TOWERS = {"qwen3_vl": "Qwen3VLVisionModel", "qwen3_vl_moe": "Qwen3VLMoeVisionModel"}
 
 
-class Qwen3VlVision(QwenVision):
-    def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
-        tower = getattr(checkpoint.modeling, _TOWERS[checkpoint.model_type])
-        return checkpoint.config, tower, checkpoint.weights.under("model.visual.")
+class Qwen3VlVision(QwenVideo):
+    towers, prunable_types, video_processor_name = _TOWERS, tuple(_TOWERS), "Qwen3VLVideoProcessor"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._start, self._end = self._config.vision_start_token_id, self._config.vision_end_token_id
+        self.video = VideoFormat(self._config.video_token_id, wrapper=(self._start, self._end))
+        self._ids = text_encoder(checkpoint)
+
+    def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[Prepared]:
+        for times, step in self._steps(clip, low_detail):
+            yield step.between([*self._ids(f"<{(times[0] + times[-1]) / 2:.1f} seconds>"), self._start], [self._end])
 
 
 def layout(checkpoint: Checkpoint) -> Layout:

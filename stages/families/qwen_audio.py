@@ -11,7 +11,8 @@ from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium
-from omnistage.stages.families.encoder import PACKED_ATTENTION, Encoder, Prepared
+from omnistage.stages.families.encoder import Encoder, Prepared
+from omnistage.stages.media.recording import Recording
 from omnistage.stages.media.sound import decode_sound
 
 _RATE = 16_000
@@ -35,11 +36,14 @@ class QwenAudio(Encoder):
         self.config, self.placeholder = thinker.audio_config, thinker.audio_token_id
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tower = checkpoint.weights.under("thinker.audio_tower.").load(self.tower_type(), self.config)
-        self._tower.config._attn_implementation = PACKED_ATTENTION
+        self._tower.config._attn_implementation = self.attention
         self.allocate(thinker.text_config, self.config.output_dim, thinker.text_config.max_position_embeddings)
 
     def preprocess(self, medium: Medium) -> Iterator[Prepared]:
-        yield self._features(decode_sound(medium.data, _RATE, self.context.limits))
+        if isinstance(medium, Recording):
+            yield self._features(medium.samples(_RATE))
+        else:
+            yield self._features(decode_sound(medium.data, _RATE, self.context.limits))
 
     def blank(self) -> Prepared:
         return self._features(np.zeros(5 * _RATE, np.float32))

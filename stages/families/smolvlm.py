@@ -1,5 +1,6 @@
 """SmolVLM and Idefics3: tiles of 512 pixels through SigLIP, into a plain Llama."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,12 +18,13 @@ _MOST_TILES = 37  # six by six, and the whole picture
 
 
 class SmolVlmVision(VisionEncoder):
+    applies_max_pixels = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers.models.idefics3 import modeling_idefics3 as idefics3
 
         super().__init__(checkpoint)
         config, weights = checkpoint.config, checkpoint.weights.under("model.")
-        config.vision_config._attn_implementation = "sdpa"
         self.placeholder = config.image_token_id
         self._tile_rows = (
             config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
@@ -31,12 +33,19 @@ class SmolVlmVision(VisionEncoder):
         pictures = transformers.Idefics3ImageProcessor.from_pretrained(checkpoint.folder)
         self._processor = transformers.Idefics3Processor(pictures, checkpoint.tokenizer, self._tile_rows)
         self._tower = weights.under("vision_model.").load(idefics3.Idefics3VisionTransformer, config.vision_config)
+        self._tower.config._attn_implementation = self.attention
         self._connector = weights.under("connector.").load(idefics3.Idefics3Connector, config)
         self.allocate(config.text_config, config.text_config.hidden_size, _MOST_TILES * self._tile_rows)
 
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
-        options = {"do_image_splitting": False} if low_detail else {}
-        tiles = self._processor.image_processor([[picture]], return_tensors="pt", return_row_col_info=True, **options)
+        pictures = self._processor.image_processor
+        side, tile = pictures.size["longest_edge"], pictures.max_image_size["longest_edge"]
+        if self.max_pixels:  # the processor scales every picture to `side`, and then up to whole tiles
+            across = max(picture.size) / min(picture.size)
+            fitting = (n for n in range(side // tile, 1, -1) if n * math.ceil(n / across) * tile**2 <= self.max_pixels)
+            side = next(fitting, 1) * tile
+        options = {"do_image_splitting": False} if low_detail else {"size": {"longest_edge": side}}
+        tiles = pictures([[picture]], return_tensors="pt", return_row_col_info=True, **options)
         text = self._processor.replace_image_token(tiles, 0)
         ids = self._processor.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
         return Prepared({"tiles": tiles["pixel_values"][0].to(self.dtype)}, np.array(ids))

@@ -1,27 +1,159 @@
-"""Attention within each of several sequences that are packed end to end, as encoders have them."""
+"""Attention within each of several sequences that are packed end to end, as encoders have them.
 
-from itertools import pairwise
+Tensors are [tokens, heads, dim], and `bounds` has each sequence's start and the last one's end.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
 
-def attend_packed(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
-    """Tensors are [tokens, heads, dim], and `bounds` has each sequence's start and the last one's end."""
+_LOG2_E = 1.4426950408889634
+_EAGER_QUERIES = 1024  # at a time: all of a large picture's scores would not fit
+
+
+def attend_packed_eager(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
     parts = []
     for start, stop in pairwise(bounds.tolist()):
-        query, key, value = (part[None, start:stop].transpose(1, 2) for part in (queries, keys, values))
-        parts.append(F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1))
-    return torch.cat(parts)
+        for query in queries[start:stop].split(_EAGER_QUERIES):
+            scores = torch.einsum("qhd,khd->hqk", query.float(), keys[start:stop].float()) * query.shape[2] ** -0.5
+            parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[start:stop].float()))
+    return torch.cat(parts).to(queries.dtype)
+
+
+def attend_packed(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    """One call of PyTorch's fused attention for each run of equally long sequences."""
+    count = len(bounds) - 1
+    # Reading the bounds waits for the device.
+    lengths = [longest] * count if longest * count == len(queries) else bounds.diff().tolist()
+    parts, stop = [], 0
+    for length, run in groupby(filter(None, lengths)):
+        start, stop = stop, stop + length * len(list(run))
+        batch = (part[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for part in (queries, keys, values))
+        parts.append(F.scaled_dot_product_attention(*batch).transpose(1, 2).flatten(0, 1))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def attend_packed_flash(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
-    """One call of PyTorch's flash attention, for the inputs that it takes."""
-    if not queries.is_cuda or queries.element_size() != 2 or queries.shape[2] % 8:
-        return attend_packed(queries, keys, values, bounds, longest)
     from torch.nn.attention.varlen import varlen_attn
 
+    dim = queries.shape[2]
+    if padding := -dim % 8:
+        padded = (F.pad(part, (0, padding)) for part in (queries * (1 + padding / dim) ** 0.5, keys, values))
+        return attend_packed_flash(*padded, bounds=bounds, longest=longest)[..., :dim]  # type: ignore[misc]
     seen: Any = varlen_attn(queries, keys, values, bounds, bounds, longest, longest)
     return seen
+
+
+@jit
+def _load(
+    first: tl.tensor, row: tl.tensor, length: tl.tensor,
+    STRIDE: tl.constexpr, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Columns [START, START + WIDTH) of some rows of one head, with no mask where none is needed."""
+    column = START + tl.arange(0, WIDTH)[None, :]
+    at = first + row[:, None] * STRIDE + column
+    if RAGGED:
+        return tl.load(at, (row[:, None] < length) & (column < DIM), 0.0)
+    elif START + WIDTH > DIM:
+        return tl.load(at, column < DIM, 0.0)
+    else:
+        return tl.load(at)
+
+
+@jit
+def _fold_keys(
+    query: tl.tensor, query_rest: tl.tensor, total: tl.tensor, total_rest: tl.tensor, peak: tl.tensor, mass: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, key: tl.tensor, length: tl.tensor,
+    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    SCALE: tl.constexpr, RAGGED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One block of keys of the online softmax."""
+    part = _load(keys, key, length, KEY_STRIDE, 0, MAIN, DIM, RAGGED)
+    scores = tl.dot(query, tl.trans(part), input_precision="ieee")
+    if REST:
+        part_rest = _load(keys, key, length, KEY_STRIDE, MAIN, REST, DIM, RAGGED)
+        scores = tl.dot(query_rest, tl.trans(part_rest), scores, input_precision="ieee")
+    if RAGGED:
+        scores = tl.where(key[None, :] < length, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mass = mass * fade + tl.sum(weights, 1)
+    weights = weights.to(query.dtype)
+    part = _load(values, key, length, VALUE_STRIDE, 0, MAIN, DIM, RAGGED)
+    total = tl.dot(weights, part, total * fade[:, None], input_precision="ieee")
+    if REST:
+        part_rest = _load(values, key, length, VALUE_STRIDE, MAIN, REST, DIM, RAGGED)
+        total_rest = tl.dot(weights, part_rest, total_rest * fade[:, None], input_precision="ieee")
+    return total, total_rest, new_peak, mass
+
+
+@jit(do_not_specialize=["tiles"])
+def _attend_packed(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, bounds: tl.tensor, tiles: tl.tensor,
+    QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head of one tile of a sequence's queries. A head of 80 is taken as 64 and 16, not padded to 128."""
+    sequence, tile, head = tl.program_id(0) // tiles, tl.program_id(0) % tiles, tl.program_id(1)
+    start = tl.load(bounds + sequence)
+    length = tl.load(bounds + sequence + 1) - start
+    if tile * ROWS >= length:
+        return
+    first = start.to(tl.int64)
+    queries += first * QUERY_STRIDE + head * DIM
+    keys += first * KEY_STRIDE + head * DIM
+    values += first * VALUE_STRIDE + head * DIM
+    row = tile * ROWS + tl.arange(0, ROWS)
+    query, total = _load(queries, row, length, QUERY_STRIDE, 0, MAIN, DIM, True), tl.zeros([ROWS, MAIN], tl.float32)
+    if REST:
+        query_rest = _load(queries, row, length, QUERY_STRIDE, MAIN, REST, DIM, True)
+        total_rest = tl.zeros([ROWS, REST], tl.float32)
+    else:
+        query_rest, total_rest = query, total
+    peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    whole = length // KEYS * KEYS
+    for at in range(0, whole, KEYS):
+        total, total_rest, peak, mass = _fold_keys(
+            query, query_rest, total, total_rest, peak, mass, keys, values, at + tl.arange(0, KEYS), length,
+            KEY_STRIDE, VALUE_STRIDE, DIM, MAIN, REST, SCALE, False,
+        )  # fmt: skip
+    if whole < length:
+        total, total_rest, peak, mass = _fold_keys(
+            query, query_rest, total, total_rest, peak, mass, keys, values, whole + tl.arange(0, KEYS), length,
+            KEY_STRIDE, VALUE_STRIDE, DIM, MAIN, REST, SCALE, True,
+        )  # fmt: skip
+    out += ((first + row[:, None]) * HEADS + head) * DIM
+    column, inside, share = tl.arange(0, MAIN)[None, :], row[:, None] < length, 1 / mass[:, None]
+    tl.store(out + column, total * share, inside & (column < DIM))
+    if REST:
+        column_rest = MAIN + tl.arange(0, REST)[None, :]
+        tl.store(out + column_rest, total_rest * share, inside & (column_rest < DIM))
+
+
+def _tiling(longest: int, dim: int, element_size: int) -> tuple[int, int, int, int]:
+    """A program's queries, its keys at a time, its warps and its pipeline's stages."""
+    if element_size > 2 or dim > 128:
+        return 32, 32, 4, 1
+    return (64, 64, 4, 1) if longest <= 128 else (128, 64, 4, 3)
+
+
+def attend_packed_triton(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    _, heads, dim = queries.shape
+    parts = [part if part.stride()[1:] == (dim, 1) else part.contiguous() for part in (queries, keys, values)]
+    main = max(16, power_of_two(dim + 1) // 2)
+    rest = max(16, power_of_two(dim - main)) if dim > main else 0
+    rows, block_keys, warps, stages = _tiling(longest, dim, queries.element_size())
+    out, tiles = queries.new_empty(queries.shape), blocks(longest, rows)
+    _attend_packed[((len(bounds) - 1) * tiles, heads)](
+        *parts, out, bounds, tiles, *(part.stride(0) for part in parts), heads, dim, main, rest, dim**-0.5 * _LOG2_E,
+        rows, block_keys, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return out

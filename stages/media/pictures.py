@@ -1,10 +1,12 @@
 """Bytes to RGB pictures, as a person's viewer shows them."""
 
+import contextlib
 import io
 import struct
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
@@ -25,11 +27,17 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `Limits.max_p
 
 def decode_pictures(data: bytes, limits: Limits) -> Iterator[Image.Image]:
     """One picture, or one for each page of a PDF or TIFF."""
+    is_pdf = data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
+    with picture_errors(limits):
+        yield from _pdf_pages(data, limits) if is_pdf else _frames(data, limits)
+
+
+@contextlib.contextmanager
+def picture_errors(limits: Limits) -> Iterator[None]:
     # Pillow's own check stays, since some of its readers allocate while they open a file.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.max_pixels)
-    is_pdf = data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
     try:
-        yield from _pdf_pages(data, limits) if is_pdf else _frames(data, limits)
+        yield
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -54,26 +62,26 @@ def _frames(data: bytes, limits: Limits) -> Iterator[Image.Image]:
         formats = [*formats, "HEIF"]
     file = Image.open(io.BytesIO(data), formats=formats)
     if file.format != "TIFF":
-        _check_pixels(file, limits)
-        yield _as_shown(file)
+        check_pixels(file, limits)
+        yield as_shown(file)
         return
     pages = []
     for index, frame in enumerate(ImageSequence.Iterator(file)):
         _check_pages(index + 1, limits)
-        _check_pixels(frame, limits)
+        check_pixels(frame, limits)
         if not index or not frame.getexif().get(_NEW_SUBFILE_TYPE, 0) & 1:  # else it is a page's thumbnail
             pages.append(index)
     for index in pages:
         file.seek(index)
-        yield _as_shown(file)
+        yield as_shown(file)
 
 
-def _check_pixels(picture: Image.Image, limits: Limits) -> None:
+def check_pixels(picture: Any, limits: Limits) -> None:
     if picture.width * picture.height > limits.max_pixels:
         raise InputError(f"it has {picture.width}x{picture.height} pixels, and max_pixels is {limits.max_pixels}")
 
 
-def _as_shown(picture: Image.Image) -> Image.Image:
+def as_shown(picture: Image.Image) -> Image.Image:
     profile = picture.info.get("icc_profile")
     # Pillow inverts such a scan itself only up to 8 bits.
     white_is_zero = picture.mode.startswith("I;16") and picture.getexif().get(_PHOTOMETRIC) == 0

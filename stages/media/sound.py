@@ -16,19 +16,22 @@ _GUESSED_LENGTH = ("mp3", "aac")  # from the first frames' bit rate
 _PADDING_S = 0.25  # that an encoder may add, and the decoder takes off
 
 
+def open_container(data: bytes, formats: str = _CONTAINERS) -> Any:
+    import av
+
+    options = {"format_whitelist": formats, "protocol_whitelist": "none"}
+    return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+
+
 def decode_sound(data: bytes, rate: int, limits: Limits) -> np.ndarray:
     import av
 
-    def opened() -> Any:
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
-
     try:
-        with opened() as container:
+        with open_container(data) as container:
             if not container.streams.audio:
                 raise InputError("it has no sound track")
             _check_declared_length(container, limits)
-        with opened() as container:
+        with open_container(data) as container:
             samples = _mono(_decoded(container), rate, limits)
     except (av.FFmpegError, OSError, EOFError) as error:
         raise InputError(

@@ -3,7 +3,7 @@
 import copy
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,9 +14,9 @@ from omnistage.stages.prompts.tools import spell_out_tools
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
-        """A multimodal template takes content as a list of parts, and a text-only one as a string."""
-        self._tokenizer, self._takes_parts = tokenizer, takes_parts
+    def __init__(self, tokenizer: Any, takes_parts: bool, placeholders: Mapping[str, str] | None = None) -> None:
+        """A template takes content as a list of parts, or as a string, in which `placeholders` stand for media."""
+        self._tokenizer, self._takes_parts, self._placeholders = tokenizer, takes_parts, placeholders
         self._controls = {t.content: id for id, t in tokenizer.added_tokens_decoder.items() if t.special}
         names = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
@@ -42,11 +42,11 @@ class ChatTemplate:
             messages = spell_out_tools(messages, tools)
         try:
             text = self._tokenizer.apply_chat_template(
-                self._guarded([self._shaped(message) for message in messages]),
+                [self._shaped(self._guarded(message)) for message in messages],
                 add_generation_prompt=True,
                 tokenize=False,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None
         if self._guard not in text:
             return _encoded(self._backend, text)
@@ -57,6 +57,9 @@ class ChatTemplate:
 
     def _shaped(self, message: Message) -> Message:
         parts = message["content"] or [{"type": "text", "text": ""}]
+        if self._placeholders:
+            texts = (part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in parts)
+            return message | {"content": "".join(texts)}
         return message | {"content": parts if self._takes_parts else "\n".join(part["text"] for part in parts)}
 
     def _guarded(self, value: Any) -> Any:

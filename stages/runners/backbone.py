@@ -15,7 +15,7 @@ from omnistage.stages.llm.model import EngineSettings, Model
 from omnistage.stages.llm.request import Prompt, Request, RowKind, Want
 from omnistage.stages.llm.sampler import Policy, pick_seed
 from omnistage.stages.options import LlmRequest, Sampling, parse_options
-from omnistage.stages.prompts.assembly import assemble, with_media
+from omnistage.stages.prompts.assembly import assemble, by_kind, in_raw_order, with_media
 from omnistage.stages.prompts.chat import ChatTemplate
 from omnistage.stages.prompts.reply_text import ReplyText
 from omnistage.stages.prompts.vocabulary import GrammarConstraint, Script, Vocabulary
@@ -70,11 +70,12 @@ class Backbone(Runner):
         layout = family.layout(checkpoint)
         self._taps_reply = layout.tap_layer == layout.spec.layers
         self.model = Model(layout, context)
+        self.declaration = replace(self.declaration, max_length=self.model.max_length)
         if context.rank:
             return
         self.engine = Engine(self.model, self._settings.max_logits_len)
         self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(self._tokenizer, takes_parts=bool(family.encoders))
+        self._template = ChatTemplate(self._tokenizer, bool(family.encoders), family.placeholders)
         self._defaults = checkpoint.json("generation_config.json")
         ends = np.atleast_1d(self._defaults.get("eos_token_id", [])).tolist()
         self._end_tokens = [token for token in (*ends, self._tokenizer.eos_token_id) if token is not None]
@@ -139,21 +140,21 @@ class Backbone(Runner):
 
     def _prompt(self, job: Job, options: LlmRequest) -> Prompt:
         source = job.value("prompt")
-        media = {kind: job.value(kind, []) for kind in ("image", "audio")}
+        media = by_kind(job.value("image", []), job.value("audio", []))
         if not isinstance(source, RawPrompt):
             if self._settings.system_prompt and source[0]["role"] != "system":
                 source = [{"role": "system", "content": self._settings.system_prompt}, *source]
-            ids = self._template.encode(with_media(source, media, job.value("transcript", [])), options.tools)
+            messages, pieces = with_media(source, media, job.value("transcript", []))
+            ids = self._template.encode(messages, options.tools)
         elif "transcript" in job.inputs:
             raise InputError("this model cannot hear, so a raw prompt has no place for audio; send messages")
-        elif isinstance(source.content, str):
-            ids = self._template.encode_raw(source.content)
         else:
-            ids = source.content
+            pieces = in_raw_order(media)
+            ids = self._template.encode_raw(source.content) if isinstance(source.content, str) else source.content
         if not ids:
             raise InputError("the prompt is empty")
         self._check_tokens("the prompt", ids)
-        return assemble(ids, [piece for encoded in media.values() for pages in encoded for piece in pages])
+        return assemble(ids, pieces)
 
     def _check_tokens(self, where: str, tokens: list[int]) -> None:
         size = self.model.spec.vocabulary

@@ -7,25 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from pydantic import BaseModel, NonNegativeFloat
-
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.chunks import Medium, Piece
 from omnistage.stages.errors import InputError
 from omnistage.stages.families import create_encoder
-from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.encoder import EncoderSettings, Prepared, VisionSettings
 from omnistage.stages.families.family import Modality
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
-
-
-class EncoderSettings(BaseModel):
-    cache_mb: NonNegativeFloat = 512
 
 
 @dataclass
 class _Work:
     """One medium: its pages that are done, and those to come."""
 
+    medium: Medium
     key: bytes
     pieces: list[Piece] = field(default_factory=list)
     pending: list[Prepared] = field(default_factory=list)
@@ -70,15 +65,17 @@ class _EncoderRunner(Runner):
 
     def prepare(self, job: Job) -> None:
         job.state, tokens = [], 0
-        for number, medium in enumerate(job.value(self.modality), 1):
-            try:
-                work, tokens = self._look_up_or_preprocess(medium, tokens)
-            except InputError as error:
-                raise InputError(f"{self.modality} {number}: {error}") from None
-            job.state.append(work)
+        for kind in self.declaration.inputs:
+            for number, medium in enumerate(job.value(kind, ()), 1):
+                try:
+                    work, tokens = self._look_up_or_preprocess(kind, medium, tokens)
+                except InputError as error:
+                    raise InputError(f"{kind} {number}: {error}") from None
+                job.state.append(work)
 
-    def _look_up_or_preprocess(self, medium: Medium, tokens: int) -> tuple[_Work, int]:
-        work = _Work(hashlib.sha256(medium.data).digest() + f"{self.modality}/{medium.detail}".encode())
+    def _look_up_or_preprocess(self, kind: str, medium: Medium, tokens: int) -> tuple[_Work, int]:
+        options = [value for name, value in vars(medium).items() if name != "data"]
+        work = _Work(medium, hashlib.sha256(medium.data).digest() + f"{kind}/{options}".encode())
         if cached := self._cache.get(work.key):
             work.pieces = cached
             return work, tokens + sum(len(piece.ids) for piece in cached)
@@ -105,6 +102,7 @@ class _EncoderRunner(Runner):
                 work.pieces.append(piece)
                 del work.pending[0]
                 if not work.pending:
+                    work.pieces = self.encoder.finish(work.medium, work.pieces)
                     self._cache.put(work.key, work.pieces)
         for job in jobs:
             if not any(work.pending for work in job.state):
@@ -121,27 +119,31 @@ class _EncoderRunner(Runner):
         }
 
 
-def _declare(name: str, modality: Modality) -> Declaration:
+def _declare(name: str, inputs: Mapping[str, Input], settings: type[EncoderSettings]) -> Declaration:
     return Declaration(
         name=name,
         kind="engine",
         ports={"embeds": "embeds"},
-        inputs={modality: Input((modality,), mandatory=True)},
+        inputs=inputs,
         batches=True,
         gpu_weight=1.5,
-        settings=EncoderSettings,
+        settings=settings,
         download=download_checkpoint,
     )
 
 
 class VisionRunner(_EncoderRunner):
+    """Gives the pieces of the pictures, and then those of the videos."""
+
     modality = "image"
-    declaration = _declare("encoder.vision", "image")
+    declaration = _declare(
+        "encoder.vision", {"image": Input(("image",), mandatory=True), "video": Input(("image",))}, VisionSettings
+    )
 
 
 class AudioRunner(_EncoderRunner):
     modality = "audio"
-    declaration = _declare("encoder.audio", "audio")
+    declaration = _declare("encoder.audio", {"audio": Input(("audio",), mandatory=True)}, EncoderSettings)
 
 
 RUNNERS = [VisionRunner, AudioRunner]

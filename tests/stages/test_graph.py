@@ -191,8 +191,12 @@ def test_a_request_runs_only_the_stages_and_ports_that_it_needs():
     assert hops["thinker"].sources == {"prompt": "request:messages", "image": "vision:embeds"}
 
 
+def test_a_video_alone_runs_the_vision_stage():
+    assert routed(["messages", "video"], ["thinker:text"])["vision"].sources == {"video": "request:video"}
+
+
 def test_routing_names_the_first_stage_that_lost_an_input_and_a_field_that_none_reads():
     assert "stage 'talker' lost its input 'voice'" in refusal(lambda: routed(["messages"], ["vocoder:audio"]))
     assert "stage 'thinker' lost its input 'prompt'" in refusal(lambda: routed(["voice"], ["vocoder:audio"]))
-    assert "'video'" in refusal(lambda: routed(["messages", "video"], ["thinker:text"]))
+    assert "'style'" in refusal(lambda: routed(["messages", "style"], ["thinker:text"]))
     assert "no terminal 'talker:codes'" in refusal(lambda: routed(["messages"], ["talker:codes"]))

@@ -1,0 +1,81 @@
+"""Bytes to a clip's sampled frames, which are decoded one at a time."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageSequence, UnidentifiedImageError
+
+from omnistage.stages.chunks import Video
+from omnistage.stages.errors import InputError
+from omnistage.stages.media.pictures import as_shown, check_pixels, picture_errors
+from omnistage.stages.media.video_stream import VideoStream, check_duration, check_work
+from omnistage.stages.options import Limits
+
+_FEWEST_FRAMES = 4  # of a short clip, unless the request says otherwise
+_ROUNDING_S = 0.002  # WebM keeps times in milliseconds
+
+
+@dataclass(frozen=True)
+class Clip:
+    """What was on the screen every `interval` seconds. The frames have one size, and can be read once."""
+
+    times: list[float]
+    interval: float
+    frames: Iterator[Image.Image]
+
+
+def sample_clip(video: Video, default_fps: float, default_frames: int, limits: Limits) -> Clip:
+    """Unless the video says otherwise, `default_fps` frames a second, thinned evenly to `default_frames`."""
+    source = _Animation.open(video.data, limits) or VideoStream(video.data, limits)
+    times, duration = source.times, source.duration
+    # At a steady rate, no frame is taken twice. At a varying one, a frame that is held long may be.
+    gaps = np.diff(times, append=duration)
+    shortest = gaps[gaps > 0].min(initial=duration)
+    most = max(len(times), int(duration / (1.5 * shortest))) if len(times) > 1 else 1
+    fps = video.fps or default_fps
+    at_rate = max(1, math.ceil((duration - _ROUNDING_S) * fps))
+    own_choice = min(max(at_rate, _FEWEST_FRAMES), default_frames, limits.max_video_frames)
+    count = min(most, video.num_frames or (at_rate if video.fps else own_choice))
+    if count > limits.max_video_frames:
+        raise InputError(f"it would give {count} frames, and max_video_frames is {limits.max_video_frames}")
+    interval = 1 / fps if count == at_rate and not video.num_frames else duration / count
+    moments = np.arange(count) * interval
+    picks = np.searchsorted(times, moments + min(_ROUNDING_S, shortest / 2), "right") - 1
+    stamps = np.where(np.diff(picks, prepend=-1) > 0, times[picks], moments)
+    return Clip(stamps.tolist(), interval, source.frames(picks.tolist()))
+
+
+class _Animation:
+    """What FFmpeg cannot read, or not as a browser shows it. A still picture is a clip of one frame."""
+
+    @classmethod
+    def open(cls, data: bytes, limits: Limits) -> "_Animation | None":
+        with picture_errors(limits):
+            try:
+                file = Image.open(io.BytesIO(data), formats=["GIF", "WEBP", "PNG", "JPEG"])
+            except UnidentifiedImageError:
+                return None
+            return cls(file, limits)
+
+    def __init__(self, file: Image.Image, limits: Limits) -> None:
+        self._file, self._limits = file, limits
+        check_pixels(file, limits)
+        count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
+        check_work(count, *file.size, limits)
+        ends = [0.0]
+        for _, frame in zip(range(count), ImageSequence.Iterator(file)):
+            check_pixels(frame, limits)
+            frame.load()  # only then does a WebP frame know its duration
+            milliseconds = frame.info.get("duration", 0)
+            ends.append(ends[-1] + (milliseconds if milliseconds > 10 else 100))  # as browsers do
+            check_duration(ends[-1] / 1000, limits)
+        self.times, self.duration = np.array(ends[:-1]) / 1000, ends[-1] / 1000
+
+    def frames(self, picks: Sequence[int]) -> Iterator[Image.Image]:
+        with picture_errors(self._limits):
+            for index in picks:
+                self._file.seek(index)
+                yield as_shown(self._file)

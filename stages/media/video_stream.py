@@ -1,0 +1,140 @@
+"""A video file's frames, as a player shows them. Only what the wanted frames depend on is decoded."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from omnistage.stages.errors import InputError
+from omnistage.stages.media.pictures import check_pixels
+from omnistage.stages.media.sound import open_container
+from omnistage.stages.options import Limits
+
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
+_SLACK_S = 1  # between what a header declares and what the packets hold
+_TURNS = {  # by the signs of a display matrix's first four entries
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def check_duration(seconds: float, limits: Limits) -> None:
+    if round(seconds, 3) > limits.max_video_seconds:
+        raise InputError(f"it lasts {seconds:.2f} s or more, and max_video_seconds is {limits.max_video_seconds:g}")
+
+
+def check_work(frames: int, width: int, height: int, limits: Limits) -> None:
+    if frames * width * height > limits.max_video_gigapixels * 1e9:
+        raise InputError(
+            f"sampling it takes decoding {frames} frames of {width}x{height} pixels, "
+            f"and max_video_gigapixels is {limits.max_video_gigapixels:g}"
+        )
+
+
+class VideoStream:
+    """Reads the packets twice, for their times and then for the frames. Headers may lack both a length and an index."""
+
+    def __init__(self, data: bytes, limits: Limits) -> None:
+        self._data, self._limits = data, limits
+        starts, keys, shown, end, last = list[float](), list[int](), list[int](), 0.0, 0.0
+        with self._opened() as (container, stream):
+            self._size = stream.width, stream.height
+            check_pixels(stream, limits)
+            for packet in filter(lambda packet: packet.size, container.demux()):
+                ticks, tick = packet.dts if packet.pts is None else packet.pts, float(packet.time_base)
+                start, length = end if ticks is None else ticks * tick, (packet.duration or 0) * tick
+                last = max(last, start + length)
+                if packet.stream_index == stream.index:
+                    if packet.is_keyframe:
+                        keys.append(len(starts))
+                    if not packet.is_discard:  # else trimming hid it, and later frames need it
+                        shown.append(len(starts))
+                        end = max(end, start + length)
+                    starts.append(start)
+                    check_duration(end - starts[shown[0]] if shown else 0, limits)
+            if (declared := (container.duration or 0) / 1e6) > last + _SLACK_S:
+                raise InputError(f"the file is cut off: it holds {last:.1f} s of {declared:.1f} s")
+        if not shown:
+            raise InputError("it has no frames")
+        self._starts, self._keys = np.array(starts), np.array(keys, int)
+        if (np.diff(self._starts[self._keys]) < 0).any():
+            raise InputError("its times run backwards, as when files are joined end to end; join them in an editor")
+        self._packets = np.array(shown)[self._starts[shown].argsort(kind="stable")]  # in the order of showing
+        self.times = self._starts[self._packets] - self._starts[self._packets[0]]
+        self.duration = end - self._starts[self._packets[0]]
+        if self.duration <= self.times[-1]:  # the file does not say how long its last frame stays
+            self.duration = self.times[-1] + (np.diff(self.times)[-1] if self.times[-1] else 1)
+
+    def frames(self, picks: Sequence[int]) -> Iterator[Image.Image]:
+        packets = self._packets[list(picks)]
+        needed = np.zeros(len(self._starts), bool)
+        for packet in packets:
+            # A frame that is shown before its key frame leans on the group before.
+            keys = self._keys[(self._keys <= packet) & (self._starts[self._keys] <= self._starts[packet])]
+            needed[keys.max(initial=0) : packet + 1] = True
+        check_work(int(needed.sum()), *self._size, self._limits)
+        size = None
+        with self._opened() as (container, stream):
+            aspect = float(stream.sample_aspect_ratio or 1)
+            for frame in self._nearest(self._decoded(container, stream, needed), deque(self._starts[packets])):
+                picture = _as_shown(frame, aspect if 0.25 <= aspect <= 4 else 1)
+                size = size or picture.size
+                yield picture if picture.size == size else ImageOps.pad(picture, size)
+
+    def _decoded(self, container: Any, stream: Any, needed: np.ndarray) -> Iterator[Any]:
+        """Each frame's `pts` is the number of its packet."""
+        decoder = stream.codec_context
+        decoder.options = {"max_pixels": str(min(self._limits.max_pixels, 2**31 - 1))}  # a stream may grow midway
+        packets = filter(lambda packet: packet.size, container.demux(stream))
+        for number, packet in zip(range(np.flatnonzero(needed)[-1] + 1), packets):
+            if needed[number]:
+                packet.pts = number
+                yield from decoder.decode(packet)
+                if not needed[number + 1 : number + 2].any():
+                    yield from decoder.decode(None)
+                    decoder.flush_buffers()
+
+    def _nearest(self, frames: Iterator[Any], moments: deque[float]) -> Iterator[Any]:
+        """The frame on the screen at each moment. Not every packet gives one."""
+        previous = None
+        for frame in frames:
+            start = self._starts[frame.pts or 0]
+            while moments and moments[0] <= start:
+                yield frame if moments.popleft() == start or previous is None else previous
+            previous = frame
+        if previous is None:
+            raise InputError("none of its frames can be decoded")
+        yield from [previous] * len(moments)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        import av
+
+        try:
+            with open_container(self._data, _CONTAINERS) as container:
+                stream = container.streams.best("video")
+                if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
+                    raise InputError("it has no video track")
+                if stream.codec_context is None:
+                    raise InputError("its video track is in an unknown codec")
+                yield container, stream
+        except (av.FFmpegError, OSError, EOFError) as error:
+            raise InputError(
+                f"it is not video in a known format, or is damaged: {getattr(error, 'strerror', '')}"
+            ) from None
+
+
+def _as_shown(frame: Any, pixel_aspect: float) -> Image.Image:
+    picture = Image.fromarray(frame.to_ndarray(width=round(frame.width * pixel_aspect), format="rgb24"))
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return picture
+    a, b, _, c, d = np.sign(np.frombuffer(bytes(matrix), np.int32)[:5]).tolist()
+    return picture.transpose(_TURNS[a, b, c, d]) if (a, b, c, d) in _TURNS else picture
