@@ -18,7 +18,7 @@ from omnistage.stages.chunks import Medium
 from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
-from support import tiny, tiny_processed
+from support import tiny, tiny_composed, tiny_processed
 from support.harness import run_all
 
 PROCESSORS = {
@@ -39,9 +39,9 @@ _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
 def checkpoint(name):
     """A tiny checkpoint's folder, and the transformers model in it."""
     folder = Path(_SCRATCH.name) / name
-    if name in tiny_processed.WRITERS:
+    if write := (tiny_processed.WRITERS | tiny_composed.WRITERS).get(name):
         folder.mkdir()
-        return folder, tiny_processed.WRITERS[name](folder)
+        return folder, write(folder)
     return folder, tiny.save(getattr(tiny, name), folder)
 
 
@@ -130,9 +130,13 @@ def encode(context, questions):
 
 def processed(folder, model, question):
     """What transformers' own processor makes of a question."""
-    if model.config.model_type not in PROCESSORS:
-        processor = transformers.AutoProcessor.from_pretrained(folder)
-        text = processor.tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
+    if (folder / "processor_config.json").exists():
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        messages = question.messages
+        if placeholders := getattr(model, "placeholders", None):
+            for message in messages:
+                message["content"] = "".join(part.get("text", placeholders.get(part["type"])) for part in message["content"])
+        text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         media = {"images": list(question.pictures), "audio": list(question.sounds)}
         return processor(text=[text], return_tensors="pt", **{kind: own for kind, own in media.items() if own})
     names = {

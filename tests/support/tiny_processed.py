@@ -17,16 +17,20 @@ TEMPLATE = (
     "{% if part.type == 'text' %}{{ part.text }}{% else %}{{ PLACEHOLDERS[part.type] }}{% endif %}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+STRINGS_TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 def own_tokenizer(folder, placeholders, unnamed=(), **named):
-    """Its template writes `placeholders` for media, as the family's published template does."""
+    """Its template writes `placeholders` for media, as the family's published one does, or takes only strings."""
     controls = {token: 540 + index for index, token in enumerate([*named.values(), *unnamed])}
-    write_tokenizer(folder, VOCABULARY, CONTROLS | controls, ROLES)
+    write_tokenizer(folder, VOCABULARY, controls | CONTROLS, ROLES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         folder, extra_special_tokens=named, pad_token="<|endoftext|>"
     )
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDERS", json.dumps(placeholders))
+    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDERS", json.dumps(placeholders)) if placeholders else STRINGS_TEMPLATE
     tokenizer.save_pretrained(folder)
     return tokenizer
 
@@ -221,4 +225,22 @@ def nemotron(folder):
     return saved(part(""), config, folder)
 
 
-WRITERS = {write.__name__: write for write in (ernie, phi4, gemma4, gemma4_moe, gemma4_unified, nemotron)}
+def ovis(folder):
+    names = {f"{kind}_token": f"<|{kind}_pad|>" for kind in ("image", "video")}
+    names |= {f"{kind}_{end}_token": f"<ovis_{kind}_{end}>" for kind in ("image", "video") for end in ("start", "end")}
+    tokenizer = own_tokenizer(folder, None, **names)
+    size = {"size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256}}
+    pictures, videos = transformers.Ovis2_5ImageProcessor(**size), transformers.Ovis2_5VideoProcessor(**size)
+    transformers.Ovis2_5Processor(pictures, tokenizer, videos).save_pretrained(folder)
+    vision = {"image_size": 96, "vocab_size": 44, "window_size": 64}
+    config = transformers.Ovis2_5Config(
+        text_config=decoder(model_type="qwen3", head_dim=16),
+        vision_config=TOWER | vision | {"layer_types": ["window_attention", "full_attention"]},
+        **ids_of(tokenizer, *(name.removesuffix("_token") for name in names)),
+    )
+    model = saved(transformers.Ovis2_5ForConditionalGeneration, config, folder)
+    model.placeholders = {"image": "<|image_pad|>\n", "video": "<|video_pad|>\n"}
+    return model
+
+
+WRITERS = {write.__name__: write for write in (ernie, phi4, gemma4, gemma4_moe, gemma4_unified, nemotron, ovis)}
