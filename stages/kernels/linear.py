@@ -23,3 +23,7 @@ def _packs_exactly(weight: Tensor) -> bool:
     if not (weight.is_cpu and weight.dtype == torch.float32 and torch.backends.quantized.engine in ("x86", "fbgemm")):
         return False
     return bool(weight.numel() and (weight - weight.half()).norm() <= 2**-24 * weight.norm())
+
+
+class TritonLinear(Linear):
+    pass
