@@ -8,6 +8,7 @@ from typing import Any
 from omnistage.cluster.query import Query
 from omnistage.stages.chunks import Detail, Medium, Message, RawPrompt
 from omnistage.stages.errors import InputError, quoted
+from omnistage.stages.options import ClipOptions, parse_options
 
 Source = str | os.PathLike[str] | bytes
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -15,17 +16,34 @@ _LLM_OPTIONS = ("output_logits", "output_last_hidden_state", "logprobs", "prompt
 _ROLES = ("system", "user", "assistant")
 
 
-def read_medium(source: Source, detail: Detail = "auto", folder: Path = Path()) -> Medium:
-    if detail not in ("auto", "low", "high"):
-        raise InputError(f"detail is {quoted(detail)}, expected 'auto', 'low' or 'high'")
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise InputError(f"a medium is {quoted(source)}, expected a path or bytes")
-    try:
-        return Medium(
-            source if isinstance(source, bytes) else (folder / Path(source).expanduser()).read_bytes(), detail
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {quoted(str(source), 300)}: {getattr(error, 'strerror', error)}") from None
+class _Media:
+    """A request's media, gathered in the order of their parts."""
+
+    def __init__(self, detail: Detail, folder: Path, clip_options: dict[str, Any]) -> None:
+        if detail not in ("auto", "low", "high"):
+            raise InputError(f"detail is {quoted(detail)}, expected 'auto', 'low' or 'high'")
+        self.of: dict[str, list[Medium]] = {"image": [], "video": [], "audio": []}
+        self._detail, self._folder, self._clip_options = detail, folder, clip_options
+
+    def add(self, kind: str, source: Any, **own_options: Any) -> list[Message]:
+        """Returns the parts that stand for the medium."""
+        data = self._read(source)
+        parts, media = [{"type": kind}], [Medium(data, self._detail)]
+        if kind == "video":
+            resampled = {"num_frames": None, "fps": None} if {"num_frames", "fps"} & set(own_options) else {}
+            options = parse_options(ClipOptions, self._clip_options | resampled | own_options)
+            parts, media = options.parts(), options.media(data, self._detail)
+        for part, medium in zip(parts, media):
+            self.of[part["type"]].append(medium)
+        return parts
+
+    def _read(self, source: Any) -> bytes:
+        if not isinstance(source, str | os.PathLike | bytes):
+            raise InputError(f"a medium is {quoted(source)}, expected a path or bytes")
+        try:
+            return source if isinstance(source, bytes) else (self._folder / Path(source).expanduser()).read_bytes()
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {quoted(str(source), 300)}: {getattr(error, 'strerror', error)}") from None
 
 
 def build_query(
@@ -33,6 +51,7 @@ def build_query(
     *,
     images: Sequence[Source] = (),
     audio: Sequence[Source] = (),
+    videos: Sequence[Source] = (),
     detail: Detail = "auto",
     raw: bool = False,
     speak: bool = False,
@@ -41,34 +60,36 @@ def build_query(
     folder: Path = Path(),
     **options: Any,
 ) -> Query:
-    media = {
-        kind: [
-            read_medium(source, detail, folder)
-            for source in ([given] if isinstance(given, str | os.PathLike | bytes) else given)
-        ]
-        for kind, given in (("image", images), ("audio", audio))
-    }
+    options = {key: value for key, value in options.items() if value is not None}
+    clip_options = {key: value for key in ClipOptions.model_fields if (value := options.pop(key, False)) is not False}
+    media, parts = _Media(detail, folder, clip_options), list[Message]()
+    for kind, given in (("image", images), ("video", videos), ("audio", audio)):
+        for source in [given] if isinstance(given, str | os.PathLike | bytes) else given:
+            parts += media.add(kind, source)
     messages: Sequence[Message] | RawPrompt
     if isinstance(prompt, str) and not raw:
-        parts = [{"type": kind} for kind, each in media.items() for _ in each]
         if not (prompt or parts):
-            raise InputError("there is nothing to answer: give a prompt, an image or audio")
+            raise InputError("there is nothing to answer: give a prompt, an image, a video or audio")
         messages = [{"role": "user", "content": parts + [{"type": "text", "text": prompt}] * bool(prompt)}]
     elif isinstance(prompt, str):
         messages = RawPrompt(prompt)
     elif len(prompt) and all(hasattr(token, "__index__") for token in prompt):
         messages = RawPrompt([int(token) for token in prompt])  # type: ignore[arg-type]
-    elif not prompt or raw or any(media.values()):
-        raise InputError("messages must not be empty or raw, and carry their own images and audio as parts")
+    elif not prompt or raw or parts:
+        raise InputError("messages must not be empty or raw, and carry their own media as parts")
     else:
-        messages = [_message(message, media, detail, folder) for message in prompt]
-    options = {key: value for key, value in options.items() if value is not None}
+        messages = [_message(message, media) for message in prompt]
+    if clip_options and not media.of["video"]:
+        raise InputError(f"{min(clip_options)} applies to videos, and the request has none")
+    if clip_options.get("use_audio_in_video") and isinstance(messages, RawPrompt):
+        raise InputError("use_audio_in_video needs messages: a raw prompt has no place for a sound track")
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     return Query(
         messages=messages,
-        images=media["image"],
-        audio=media["audio"],
+        images=media.of["image"],
+        audio=media.of["audio"],
+        videos=media.of["video"],
         sampling={key: value for key, value in options.items() if key not in _LLM_OPTIONS},
         llm={key: value for key, value in options.items() if key in _LLM_OPTIONS},
         style=style or {},
@@ -77,20 +98,21 @@ def build_query(
     )
 
 
-def _message(message: Any, media: dict[str, list[Medium]], detail: Detail, folder: Path) -> Message:
+def _message(message: Any, media: _Media) -> Message:
     match message:
         case {"role": role, "content": str() | list() as content, **rest} if role in _ROLES and not rest:
             parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            return {"role": role, "content": [_part(part, media, detail, folder) for part in parts]}
+            return {"role": role, "content": [each for part in parts for each in _parts(part, media)]}
     raise InputError(f"a message is {quoted(message)}, expected only a role ({', '.join(_ROLES)}) and content")
 
 
-def _part(part: Any, media: dict[str, list[Medium]], detail: Detail, folder: Path) -> Message:
+def _parts(part: Any, media: _Media) -> list[Message]:
     match part:
         case {"type": "text", "text": str(), **rest} if not rest:
-            return dict(part)
+            return [dict(part)]
         case {"type": "image" | "audio" as kind, **rest} if set(rest) == {kind}:
-            source: Any = rest[kind]
-            media[kind].append(read_medium(source, detail, folder))
-            return {"type": kind}
-    raise InputError(f"a part is {quoted(part)}, expected {{type, text}}, {{type, image}} or {{type, audio}}")
+            return media.add(kind, rest[kind])
+        case {"type": "video", "video": source, **rest} if set(rest) <= set(ClipOptions.model_fields):
+            return media.add("video", source, **rest)
+    kinds = "{type, text}, {type, image}, {type, audio} or {type, video}"
+    raise InputError(f"a part is {quoted(part)}, expected {kinds}")

@@ -8,11 +8,20 @@ from pathlib import Path
 from omnistage.cluster.deployment import Deployment, StagePlacement, load_deployment
 from omnistage.stages.catalog import ENCODER_RUNNERS, look_up
 from omnistage.stages.errors import ConfigError, listed
-from omnistage.stages.graph import Graph, Stage, load_graph
+from omnistage.stages.graph import REQUEST, Graph, Stage, load_graph
 from omnistage.stages.registry import BACKBONE, Entry, StageRegistry, builtin_registry, check_config
 from omnistage.stages.runner import StageContext
 
 log = logging.getLogger(__name__)
+_VISION = "encoder.vision"
+# Keys at the top of a deployment, and the runner whose stages take each as their default.
+_STAGE_DEFAULTS = {
+    "system_prompt": BACKBONE,
+    "max_model_len": BACKBONE,
+    "max_pixels": _VISION,
+    "mm_encoder_attn_backend": _VISION,
+    "video_pruning_rate": _VISION,
+}
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,9 @@ def draw_up(
     registry = registry or builtin_registry()
     graph = _graph(deployment, registry, opt_in)
     stages = {stage.id: _stage(deployment, stage, registry.entry(stage), tp) for stage in graph.stages}
-    if deployment.system_prompt and not any(stage.runner == BACKBONE for stage in graph.stages):
-        raise ConfigError(f"system_prompt is set, but no stage runs {BACKBONE!r}")
+    for key, runner in _STAGE_DEFAULTS.items():
+        if getattr(deployment, key) and not any(stage.runner == runner for stage in graph.stages):
+            raise ConfigError(f"{key} is set, but no stage runs {runner!r}")
     if (tp or 1) > 1 and not any(stage.entry.declaration.tensor_parallel for stage in stages.values()):
         raise ConfigError(f"tp is {tp}, but no stage of the graph is tensor-parallel")
     return Blueprint(deployment, graph, stages)
@@ -75,6 +85,9 @@ def _graph(deployment: Deployment, registry: StageRegistry, opt_in: bool) -> Gra
     known = [stage.id for stage in graph.stages]
     if unknown := set(deployment.stages) - set(known):
         raise ConfigError(f"stage {min(unknown)!r}: the graph has no such stage, expected one of {listed(known)}")
+    # As in vLLM, an encoder whose media are all forbidden is not loaded.
+    forbidden = {f"{REQUEST}:{kind}" for kind, most in deployment.limits.limit_mm_per_prompt.items() if not most}
+    off |= {s.id for s in graph.stages if s.runner in ENCODER_RUNNERS and {b.source for b in s.inputs} <= forbidden}
     graph = graph.without(off)
     if not graph.terminals:
         raise ConfigError(f"without the stages {listed(off)} the graph has no terminal")
@@ -94,8 +107,9 @@ def _stage(deployment: Deployment, stage: Stage, entry: Entry, tp: int | None) -
         raise stage.fault(
             f"unknown key {min(unknown)!r}, expected one of {listed(known | set(StagePlacement.model_fields))}"
         )
-    if stage.runner == BACKBONE and deployment.system_prompt:
-        settings.setdefault("system_prompt", deployment.system_prompt)
+    for key, runner in _STAGE_DEFAULTS.items():
+        if stage.runner == runner and (value := getattr(deployment, key)) not in (None, ""):
+            settings.setdefault(key, value)
     config = stage.config | settings
     check_config(stage, declaration, config)
     context = StageContext(

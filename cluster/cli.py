@@ -50,6 +50,12 @@ def run(
     prompt: Annotated[str, typer.Option(help="The question.")] = "",
     image: Annotated[list[Path] | None, typer.Option(help="A picture or PDF; repeat it for several.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A recording, such as a spoken question.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="A clip; repeat it for several.")] = None,
+    num_frames: Annotated[int | None, typer.Option(help="Take this many frames of each clip.")] = None,
+    fps: Annotated[float | None, typer.Option(help="Take this many frames a second.")] = None,
+    use_audio_in_video: Annotated[
+        bool | None, typer.Option("--use-audio-in-video", help="Also hear each clip's sound track.")
+    ] = None,
     speak: Annotated[Path | None, typer.Option(help="Also say the answer, into this WAV file.")] = None,
     voice: Annotated[str | None, typer.Option(help="The voice for --speak.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Cut the answer off at this many tokens.")] = None,
@@ -63,8 +69,10 @@ def run(
     tp: Tp = None,
 ) -> None:
     """Answer one question, or a file of requests."""
+    clip: dict[str, Any] = {"num_frames": num_frames, "fps": fps, "use_audio_in_video": use_audio_in_video}
     if requests:
-        if prompt or any(value is not None for value in (image, audio, speak, voice, max_tokens, temperature)):
+        own = image, audio, video, speak, voice, max_tokens, temperature, *clip.values()
+        if prompt or any(value is not None for value in own):
             raise InputError("--requests takes its prompts, media and options from the file alone")
         folder = out or Path(f"{requests.stem}-results")
         return _run_file(requests, folder, draw_up(model, dtype=dtype, tp=tp), address)
@@ -74,7 +82,8 @@ def run(
         raise InputError(f"cannot write {str(speak)!r}: it is a folder, or its folder is missing or read-only")
     sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     parse_options(Sampling, sampling)
-    query = build_query(prompt, images=image or (), audio=audio or (), speak=bool(speak), voice=voice, **sampling)
+    media: dict[str, Any] = {"images": image or (), "audio": audio or (), "videos": video or ()}
+    query = build_query(prompt, speak=bool(speak), voice=voice, **media, **clip, **sampling)
     _run_one(query, speak, draw_up(model, dtype=dtype, tp=tp, opt_in=True), address)
 
 
@@ -146,6 +155,8 @@ def _client(blueprint: Blueprint, address: str | None) -> Iterator[Client]:
 
 
 def _run_one(query: Query, wav: Path | None, blueprint: Blueprint, address: str | None) -> None:
+    media = {"image": query.images, "audio": query.audio, "video": query.videos}
+    blueprint.deployment.limits.check_media({kind: len(own) for kind, own in media.items()})
     given = [f"request:{name}" for name, value in query.fields().items() if value]
     needed = [hop.stage for hop in route(blueprint.graph, given, query.wanted(blueprint.graph))]
     chunks, started = [], False

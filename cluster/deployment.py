@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationEr
 
 from omnistage.configs import DEPLOYMENTS
 from omnistage.stages.documents import Strict, read_document
-from omnistage.stages.errors import ConfigError, explain
+from omnistage.stages.errors import ConfigError, explain, quoted
 from omnistage.stages.options import Limits
 
 VERSION = 1
@@ -71,6 +71,11 @@ class Deployment(Strict):
     load_format: Literal["auto", "dummy"] = "auto"
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
+    # vLLM's engine arguments. Each is the default of the stages that know it, and is checked by their runners.
+    max_model_len: Any = None
+    max_pixels: Any = None
+    mm_encoder_attn_backend: Any = None
+    video_pruning_rate: Any = None
     placement_wait_s: float = Field(default=600, ge=0)
     stages: dict[str, StagePlacement] = Field(default_factory=dict)
     limits: Limits = Limits()
@@ -80,6 +85,20 @@ class Deployment(Strict):
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_writes_them(cls, document: Any) -> Any:
+        if not isinstance(document, dict):
+            return document
+        document = dict(document)
+        processor = document.pop("mm_processor_kwargs", None) or {}
+        if not isinstance(processor, dict) or set(processor) - {"max_pixels"}:
+            raise ValueError(f"mm_processor_kwargs is {quoted(processor)}, expected only the key 'max_pixels'")
+        counts, limits = document.pop("limit_mm_per_prompt", None), document.get("limits") or {}
+        if counts is not None and isinstance(limits, dict):
+            document["limits"] = {"limit_mm_per_prompt": counts} | limits
+        return processor | document
 
 
 def parse_deployment(document: dict[str, Any], folder: Path) -> Deployment:

@@ -13,7 +13,7 @@ from omnistage.cluster.metrics import Record, outcome_of
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.errors import InputError, OverloadedError, StageError, listed, quoted
 from omnistage.stages.graph import REQUEST, Graph
-from omnistage.stages.options import Limits, LlmRequest, Sampling, Style, TalkerSampling, parse_options
+from omnistage.stages.options import Limits, LlmRequest, Sampling, Style, TalkerSampling, parse_options, without_aliases
 from omnistage.stages.routing import route
 from omnistage.stages.runner import Declaration
 
@@ -131,8 +131,7 @@ def terminal(graph: Graph, role: str) -> str:
 
 
 def _check_size(fields: Mapping[str, Any], limits: Limits) -> None:
-    if (media := sum(len(fields.get(kind, ())) for kind in ("image", "audio", "video"))) > limits.max_media:
-        raise InputError(f"the request has {media} media, and max_media is {limits.max_media}")
+    limits.check_media({kind: len(fields.get(kind, ())) for kind in ("image", "audio", "video")})
     if (length := _text_length([fields.get("messages"), fields.get("llm_request")])) > limits.max_prompt_chars:
         raise InputError(f"the prompt has {length} characters, and max_prompt_chars is {limits.max_prompt_chars}")
 
@@ -150,7 +149,8 @@ def _checked(fields: Mapping[str, Any], readers: Mapping[str, list[Declaration]]
     checked = dict(fields)
     for name, attribute in (("sampling", "sampling_keys"), ("style", "style_fields")):
         if name in fields:
-            checked[name] = _without_aliases(fields[name], readers[name])
+            aliases = {alias: key for reader in readers[name] for alias, key in reader.request_aliases.items()}
+            checked[name] = without_aliases(fields[name], aliases)
             known = {key for declaration in readers[name] for key in getattr(declaration, attribute)}
             if unread := set(checked[name]) - known:
                 raise InputError(f"no stage of this request reads {quoted(min(unread))}; they read {listed(known)}")
@@ -159,18 +159,11 @@ def _checked(fields: Mapping[str, Any], readers: Mapping[str, list[Declaration]]
         if name in checked:
             parse_options(model, checked[name])
     if voices := [voice for declaration in readers.get("voice", ()) for voice in declaration.voices]:
-        checked["voice"] = _voice(fields["voice"], list(dict.fromkeys(voices)))
+        checked["voice"] = own_voice(fields["voice"], list(dict.fromkeys(voices)))
     return checked
 
 
-def _without_aliases(options: Mapping[str, Any], readers: list[Declaration]) -> dict[str, Any]:
-    """A real key beats its alias."""
-    aliases = {alias: key for declaration in readers for alias, key in declaration.request_aliases.items()}
-    real = {key: value for key, value in options.items() if key not in aliases}
-    return {aliases[key]: value for key, value in options.items() if key in aliases} | real
-
-
-def _voice(asked: str, voices: list[str]) -> str:
+def own_voice(asked: str, voices: list[str]) -> str:
     known = {name: voices[index % len(voices)] for index, name in enumerate(OPENAI_VOICES)}
     known |= {voice.lower(): voice for voice in voices}
     if not isinstance(asked, str) or asked.lower() not in known:
@@ -180,7 +173,7 @@ def _voice(asked: str, voices: list[str]) -> str:
 
 def _affinity(fields: Mapping[str, Any]) -> bytes:
     """What the turns of a conversation, or the questions about one picture, have in common."""
-    if media := fields.get("image") or fields.get("audio"):
+    if media := fields.get("image") or fields.get("video") or fields.get("audio"):
         data = media[0].data
         return hashlib.sha256(data[:4096] + data[-4096:]).digest()
     messages = fields.get("messages", [])

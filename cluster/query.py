@@ -24,11 +24,12 @@ _PORTS_OF_OPTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """A part `{"type": "image"}` or `{"type": "audio"}` in the messages stands for the next such medium."""
+    """A part of type `image`, `audio` or `video` in the messages stands for the next such medium."""
 
     messages: Sequence[Message] | RawPrompt
     images: Sequence[Medium] = ()
     audio: Sequence[Medium] = ()
+    videos: Sequence[Medium] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     llm: Mapping[str, Any] = field(default_factory=dict)  # the keys of `LlmRequest`
     style: Mapping[str, Any] = field(default_factory=dict)
@@ -41,6 +42,7 @@ class Query:
             "messages": self.messages,
             "image": list(self.images),
             "audio": list(self.audio),
+            "video": list(self.videos),
             "sampling": self.sampling,
             "llm_request": self.llm,
             "style": self.style,

@@ -13,6 +13,7 @@ from omnistage.cluster.dispatcher import Dispatcher
 from omnistage.cluster.query import Query, Reply, answer
 from omnistage.stages.documents import read_document
 from omnistage.stages.errors import ConfigError, InputError, StageError, listed, quoted
+from omnistage.stages.options import without_aliases
 
 RESULTS_VERSION = 1
 _REQUEST_KEYS = ("messages", "stop", "sampling_seed", "sampling", "style", "voice", "speaker")
@@ -63,7 +64,7 @@ class RequestFile:
         messages, sampling, own_style = own.pop("messages"), own.pop("sampling", {}), own.pop("style", {})
         if not (isinstance(sampling, dict) and isinstance(own_style, dict)):
             raise InputError("sampling and style must be objects")
-        options = self._real(self.defaults) | self._real(own | sampling)
+        options = without_aliases(self.defaults, self.aliases) | without_aliases(own | sampling, self.aliases)
         style = {name: options.pop(name) for name in self.style_fields & set(options)} | own_style
         voice, logprobs = options.pop("voice", None), options.pop("logprobs", None) or None
         if isinstance(options.get("stop"), str):
@@ -72,10 +73,6 @@ class RequestFile:
             messages, speak=self.speaks, voice=voice, style=style, logprobs=logprobs, folder=self.folder
         )
         return replace(query, sampling={key: value for key, value in options.items() if value is not None})
-
-    def _real(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        real = {key: value for key, value in options.items() if key not in self.aliases}
-        return {self.aliases[key]: value for key, value in options.items() if key in self.aliases} | real
 
     async def run(self, dispatcher: Dispatcher, out: Path, on_result: Callable[[], None]) -> list[dict[str, Any]]:
         """Writes `results.json`, and a WAV file for each spoken reply, into `out`."""

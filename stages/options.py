@@ -1,10 +1,20 @@
 """What a request may ask of the built-in runners, and the limits on what it may bring."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
+from omnistage.stages.chunks import Detail, Medium, Message, Video
 from omnistage.stages.documents import Strict
 from omnistage.stages.errors import InputError, explain
 
@@ -76,6 +86,28 @@ class LlmRequest(Strict):
     forced_text: str | None = None
 
 
+class ClipOptions(Strict):
+    """Which frames of a video the model sees, and whether it hears the sound track."""
+
+    num_frames: PositiveInt | None = Field(None, description="This many frames, evenly spaced.")
+    fps: float | None = Field(None, gt=0, le=1000, description="This many frames a second.")
+    use_audio_in_video: bool = False
+
+    @model_validator(mode="after")
+    def _count_or_rate(self) -> Self:
+        if self.num_frames and self.fps:
+            raise ValueError("num_frames and fps are both set; give one of them")
+        return self
+
+    def parts(self) -> list[Message]:
+        """What stands for the video in a message. The track is the request's next sound."""
+        return [{"type": "video"}, *[{"type": "audio", "track": True}] * self.use_audio_in_video]
+
+    def media(self, data: bytes, detail: Detail) -> list[Medium]:
+        """One for each of `parts`."""
+        return [Video(data, detail, self.num_frames, self.fps), *[Medium(data)] * self.use_audio_in_video]
+
+
 class Limits(Strict):
     """Past any of these a request is refused."""
 
@@ -83,6 +115,7 @@ class Limits(Strict):
     max_pixels: PositiveInt = 120_000_000
     max_pages: PositiveInt = 100
     max_media: PositiveInt = 64
+    limit_mm_per_prompt: dict[Literal["image", "audio", "video"], NonNegativeInt] = Field(default_factory=dict)
     max_audio_seconds: PositiveFloat = 3600
     max_video_seconds: PositiveFloat = 3600
     max_video_frames: PositiveInt = 768
@@ -100,8 +133,21 @@ class Limits(Strict):
     max_idle_seconds: PositiveFloat = 300
     max_buffered_seconds: PositiveFloat = 120
 
+    def check_media(self, counts: Mapping[str, int]) -> None:
+        if (total := sum(counts.values())) > self.max_media:
+            raise InputError(f"the request has {total} media, and max_media is {self.max_media}")
+        for kind, most in self.limit_mm_per_prompt.items():
+            if (count := counts.get(kind, 0)) > most:
+                raise InputError(f"the request has {count} of type {kind!r}, and limit_mm_per_prompt allows {most}")
+
 
 Options = TypeVar("Options", bound=BaseModel)
+
+
+def without_aliases(options: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """A real key beats its alias."""
+    real = {key: value for key, value in options.items() if key not in aliases}
+    return {aliases[key]: value for key, value in options.items() if key in aliases} | real
 
 
 def parse_options(model: type[Options], values: Mapping[str, Any] | None) -> Options:

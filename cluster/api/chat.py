@@ -53,7 +53,7 @@ class ChatRequest(Streamable):
 
 @router.post("/v1/chat/completions", responses=replies.whole_or_streamed(replies.ChatCompletion))
 async def create_chat_completion(body: ChatRequest, exchange: Current) -> Response:
-    """Text, pictures, documents and sound in; text, tool calls and speech out."""
+    """Text, pictures, documents, video and sound in; text, tool calls and speech out."""
     exchange.check_model(body.model)
     exchange.check_choices(body.n)
     body.check_stream_options()
@@ -65,13 +65,14 @@ async def create_chat_completion(body: ChatRequest, exchange: Current) -> Respon
     audio = _audio_options(body, "tools" in llm)
     messages, sources = convert(body.messages)
     _describe_format(body.response_format, messages)
-    images, sounds = await load_media(sources, exchange)
+    images, sounds, videos = await load_media(sources, exchange)
     flows = [
         exchange.ask(
             Query(
                 messages=messages,
                 images=images,
                 audio=sounds,
+                videos=videos,
                 sampling=body.sampling(choice),
                 llm=llm,
                 speak=audio is not None,

@@ -20,7 +20,7 @@ from omnistage.cluster.api.messages import Messages, Source, convert, load_media
 from omnistage.cluster.api.wire import JSON, MSGPACK, JsonOrMsgpackRoute, Stream
 from omnistage.cluster.query import Query, gather
 from omnistage.stages.chunks import Detail, Message, RawPrompt
-from omnistage.stages.options import RowMode
+from omnistage.stages.options import ClipOptions, RowMode
 
 router = APIRouter(route_class=JsonOrMsgpackRoute)
 _PIECE = 3 * 2**18  # whole base64 groups
@@ -45,7 +45,8 @@ class GenerateRequest(Sampled):
     prompt_ids: TokenIds | None = None
     images: Media = Field([], description="One for each placeholder in a raw prompt.")
     audio: Media = Field([], description="One for each placeholder in a raw prompt.")
-    detail: Detail = Field("auto", description="Of `images`.")
+    videos: Media = Field([], description="One for each placeholder in a raw prompt.")
+    detail: Detail = Field("auto", description="Of `images` and `videos`.")
     output_logits: RowMode | None = None
     output_last_hidden_state: RowMode | None = None
 
@@ -63,9 +64,11 @@ async def generate(body: GenerateRequest, request: Request, exchange: Current) -
     """Answers in msgpack with `Accept: application/msgpack`."""
     exchange.check_model(body.model)
     prompt, sources = _prompt(body)
-    images, sounds = await load_media(sources, exchange)
+    images, sounds, videos = await load_media(sources, exchange)
     llm = body.model_dump(include={"output_logits", "output_last_hidden_state"}, exclude_none=True)
-    query = Query(messages=prompt, images=images, audio=sounds, sampling=body.sampling(), llm=llm, prompt_ids=True)
+    query = Query(
+        messages=prompt, images=images, audio=sounds, videos=videos, sampling=body.sampling(), llm=llm, prompt_ids=True
+    )
     outputs = [output async for output in exchange.ask(query)]
     reply = await asyncio.to_thread(gather, query, outputs)
     assert reply.usage
@@ -78,18 +81,18 @@ async def generate(body: GenerateRequest, request: Request, exchange: Current) -
 
 
 def _prompt(body: GenerateRequest) -> tuple[Sequence[Message] | RawPrompt, list[Source]]:
-    if "video" in (body.model_extra or {}):
-        raise ApiError("video is not supported", "video")
     if sum(each is not None for each in (body.messages, body.prompt, body.prompt_ids)) != 1:
         raise ApiError("send exactly one of messages, prompt and prompt_ids")
-    if body.detail != "auto" and not body.images:
-        raise ApiError("detail applies to images, and the request has none", "detail")
+    if body.detail != "auto" and not (body.images or body.videos):
+        raise ApiError("detail applies to images and videos, and the request has none", "detail")
     if body.messages:
-        if body.images or body.audio:
-            raise ApiError("images and audio go with a raw prompt; messages carry their own as parts", "images")
+        if body.images or body.audio or body.videos:
+            raise ApiError("images, audio and videos go with a raw prompt; messages carry their own as parts", "images")
         return convert(body.messages)
     sources = [Source("image", f"images.{at}", each, True, body.detail) for at, each in enumerate(body.images)]
     sources += [Source("audio", f"audio.{at}", each, True) for at, each in enumerate(body.audio)]
+    for at, each in enumerate(body.videos):
+        sources.append(Source("video", f"videos.{at}", each, True, body.detail, ClipOptions()))
     return RawPrompt(body.prompt or body.prompt_ids or ""), sources
 
 

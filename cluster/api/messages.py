@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from omnistage.cluster.api.exchange import Exchange
 from omnistage.cluster.api.media_urls import MediaLoader
 from omnistage.stages.chunks import Detail, Medium, Message
 from omnistage.stages.errors import InputError, quoted
+from omnistage.stages.options import ClipOptions
 
 
 class Link(Body):
@@ -21,6 +23,10 @@ class Link(Body):
 
 class PictureLink(Link):
     detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class VideoLink(Link, ClipOptions):
+    detail: Detail = "auto"
 
 
 def _link(value: Any) -> Any:
@@ -63,13 +69,19 @@ class AudioUrlPart(Body):
     audio_url: Annotated[Link, BeforeValidator(_link, json_schema_input_type=Link | str)]
 
 
+class VideoPart(Body):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoLink, BeforeValidator(_link, json_schema_input_type=VideoLink | str)]
+
+
 class FilePart(Body):
     type: Literal["file"]
     file: InputFile
 
 
 Part = Annotated[
-    TextPart | RefusalPart | PicturePart | InputAudioPart | AudioUrlPart | FilePart, Field(discriminator="type")
+    TextPart | RefusalPart | PicturePart | InputAudioPart | AudioUrlPart | VideoPart | FilePart,
+    Field(discriminator="type"),
 ]
 Content = Annotated[
     list[Part],
@@ -118,11 +130,15 @@ Messages = Annotated[list[ChatMessage], FILLED]
 
 
 class Source(NamedTuple):
-    kind: Literal["image", "audio"]
+    kind: Literal["image", "audio", "video"]
     where: str
     value: str | bytes
     bare_base64: bool = False
     detail: Detail = "auto"
+    clip: ClipOptions | None = None  # of a video
+
+    def parts(self) -> list[Message]:
+        return self.clip.parts() if self.clip else [{"type": self.kind}]
 
 
 def audio_id(transcript: str) -> str:
@@ -153,7 +169,9 @@ def _message(message: ChatMessage, where: str, sources: list[Source]) -> Message
                 raise ApiError(f"{where}.{key} belongs to an assistant's message", f"{where}.{key}")
         if message.content is None:
             raise ApiError(f"{where}.content is required", f"{where}.content")
-    parts = [_part(part, f"{where}.content.{index}", sources) for index, part in enumerate(message.content or ())]
+    parts = list[Message]()
+    for index, part in enumerate(message.content or ()):
+        parts += _parts(part, f"{where}.content.{index}", sources)
     if not any(part.get("text", True) for part in parts):
         said = _transcript(message.audio.id, where) if message.audio else message.refusal
         parts = [{"type": "text", "text": said or ""}]
@@ -165,10 +183,10 @@ def _message(message: ChatMessage, where: str, sources: list[Source]) -> Message
     return converted
 
 
-def _part(part: Part, where: str, sources: list[Source]) -> Message:
+def _parts(part: Part, where: str, sources: list[Source]) -> list[Message]:
     match part:
         case TextPart(text=text) | RefusalPart(refusal=text):
-            return {"type": "text", "text": text}
+            return [{"type": "text", "text": text}]
         case PicturePart(image_url=link):
             detail: Detail = "high" if link.detail == "original" else link.detail
             source = Source("image", f"{where}.image_url", link.url, detail=detail)
@@ -178,20 +196,23 @@ def _part(part: Part, where: str, sources: list[Source]) -> Message:
             source = Source("audio", f"{where}.input_audio", sound.data, bare_base64=True)
         case AudioUrlPart(audio_url=address):
             source = Source("audio", f"{where}.audio_url", address.url)
+        case VideoPart(video_url=clip):
+            source = Source("video", f"{where}.video_url", clip.url, detail=clip.detail, clip=clip)
     sources.append(source)
-    return {"type": source.kind}
+    return source.parts()
 
 
-async def load_media(sources: Sequence[Source], exchange: Exchange) -> tuple[list[Medium], list[Medium]]:
-    """The pictures and the sounds."""
-    limits = exchange.limits
-    if len(sources) > limits.max_media:
-        raise InputError(f"the request has {len(sources)} media, and max_media is {limits.max_media}")
-    loader = MediaLoader(exchange.settings.allowed_media_hosts, limits)
-    media: dict[str, list[Medium]] = {"image": [], "audio": []}
+async def load_media(sources: Sequence[Source], exchange: Exchange) -> tuple[list[Medium], ...]:
+    """The pictures, the sounds and the videos."""
+    exchange.limits.check_media(Counter(part["type"] for source in sources for part in source.parts()))
+    loader = MediaLoader(exchange.settings.allowed_media_hosts, exchange.limits)
+    media: dict[str, list[Medium]] = {"image": [], "audio": [], "video": []}
     for source in sources:
         try:
-            media[source.kind].append(Medium(await loader.load(source.value, source.bare_base64), source.detail))
+            data = await loader.load(source.value, source.bare_base64)
         except InputError as error:
             raise ApiError(f"{source.where}: {error}", source.where) from None
-    return media["image"], media["audio"]
+        loaded = source.clip.media(data, source.detail) if source.clip else [Medium(data, source.detail)]
+        for part, medium in zip(source.parts(), loaded):
+            media[part["type"]].append(medium)
+    return tuple(media.values())

@@ -64,7 +64,7 @@ def test_a_raw_prompt_with_a_picture_equals_the_messages(generate):
         ({}, "exactly one"),
         ({"prompt": "a", "prompt_ids": [1]}, "exactly one"),
         ({"prompt_ids": [10**6]}, "vocabulary"),
-        ({"prompt": "a", "video": ["data:,"]}, "video"),
+        ({"prompt": "a", "videos": ["data:,"]}, "video 1"),
         ({"prompt": "a", "stream": True}, "stream"),
         ({"prompt": "a", "output_logits": "some"}, "output_logits"),
         ({"prompt": "a", "images": [b64(saved(cat()))]}, "placeholders"),
