@@ -21,6 +21,8 @@ from omnistage.stages.kernels import kernels_for
 from omnistage.stages.media.pictures import decode_pictures
 from omnistage.stages.media.video import Clip, sample_clip
 
+LOW_DETAIL_PIXELS = 512 * 512
+
 
 class EncoderSettings(BaseModel):
     cache_mb: NonNegativeFloat = 512

@@ -13,12 +13,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from omnistage.stages.checkpoint import Checkpoint, Weights
-from omnistage.stages.families.encoder import Prepared, VisionEncoder
+from omnistage.stages.families.encoder import LOW_DETAIL_PIXELS, Prepared, VisionEncoder
 from omnistage.stages.families.qwen_windowed_tower import WindowedTower
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.media.video import Clip
-
-_LOW_DETAIL_PIXELS = 512 * 512
 
 
 class QwenVision(VisionEncoder):
@@ -35,17 +33,22 @@ class QwenVision(VisionEncoder):
         tower = getattr(checkpoint.modeling, self.towers[checkpoint.model_type])
         return config, tower, checkpoint.weights.under("visual.", "model.visual.", "thinker.visual.")
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def load_tower(self, checkpoint: Checkpoint) -> Any:
+        """Returns the config that has `vision_config`, `text_config` and `image_token_id`."""
         config, tower_type, weights = self.parts(checkpoint)
-        self._config, self._vision = config, (vision := config.vision_config)
-        self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
-        self._processor = getattr(transformers, self.processor_name).from_pretrained(checkpoint.folder)
-        self._tower = weights.load(tower_type, vision)
+        self._tower = weights.load(tower_type, config.vision_config)
         self._tower.config._attn_implementation = self.attention
         self._tower.patch_embed = _PatchProduct(self._tower.patch_embed.proj)
-        if hasattr(vision, "fullatt_block_indexes"):
+        if hasattr(config.vision_config, "fullatt_block_indexes"):
             self._tower = WindowedTower(self._tower, self.kernels, self.cuda_graphs)
+        return config
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._config = config = self.load_tower(checkpoint)
+        self._vision = vision = config.vision_config
+        self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
+        self._processor = getattr(transformers, self.processor_name).from_pretrained(checkpoint.folder)
         # A medium may take at most half of the context, so that the checkpoint's limit never fills it.
         self._half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2
         allowed = (self.max_pixels or 0) * self.frames_counted or self._processor.size["longest_edge"]
@@ -56,23 +59,28 @@ class QwenVision(VisionEncoder):
         self.allocate(config.text_config, width, most_rows, deepstack_layers)
 
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
-        from transformers.image_utils import SizeDict
-
-        most = min(self._most_pixels, _LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else self._most_pixels
-        size = SizeDict(shortest_edge=min(most, self._processor.size["shortest_edge"]), longest_edge=most)
-        pixels = self._processor.resize(
-            _as_bytes(picture), size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
-        )
-        return self._prepared(pixels)
+        most = min(self._most_pixels, LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else self._most_pixels
+        return self._prepared(self._resized(picture, min(most, self._processor.size["shortest_edge"]), most))
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         pictures = [item.inputs["pixels"] for item in items]
-        patches = torch.cat([self._patches(pixels) for pixels in pictures])
-        grid = torch.tensor([(1, *(side // self._vision.patch_size for side in p.shape[-2:])) for p in pictures])
+        grid = [(len(pixels), *(side // self._vision.patch_size for side in pixels.shape[-2:])) for pixels in pictures]
+        return self.run_tower(torch.cat([self._patches(pixels) for pixels in pictures]), torch.tensor(grid))
+
+    def run_tower(self, patches: Tensor, grid: Tensor) -> Tensor:
+        """`grid` is on the host."""
         if isinstance(self._tower, WindowedTower):
             return self._tower(patches, grid)[:, None]
         out = self._tower(patches, grid_thw=grid.to(self.device))
         return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], 1)
+
+    def _resized(self, picture: Image.Image, least: int, most: int) -> Tensor:
+        from transformers.image_utils import SizeDict
+
+        size = SizeDict(shortest_edge=least, longest_edge=most)
+        return self._processor.resize(
+            _as_bytes(picture), size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
+        )
 
     def _prepared(self, pixels: Tensor) -> Prepared:
         height, width = (side // self._row_side for side in pixels.shape[-2:])
@@ -85,7 +93,7 @@ class QwenVision(VisionEncoder):
         colours = tuple(processor.image_mean), tuple(processor.image_std)
         normal = processor.rescale_and_normalize(upload(pixels, self.device, torch.uint8), *scaling, *colours)
         sizes = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
-        return processor.patchify(normal.to(self.dtype), *sizes)[0][0]
+        return processor.patchify(normal.to(self.dtype), *sizes)[0].flatten(0, 1)
 
 
 class QwenVideo(QwenVision):
@@ -122,7 +130,7 @@ class QwenVideo(QwenVision):
 
         length, (least, most) = self._vision.temporal_patch_size, self._video_pixels
         each = min(self._most_pixels // self.frames_counted, self._half_context * length // count)
-        each = min(each, _LOW_DETAIL_PIXELS) if low_detail else each
+        each = min(each, LOW_DETAIL_PIXELS) if low_detail else each
         # Qwen2-VL's processor bounds each frame, and the later ones all frames together.
         counted = 1 if self.video_processor_name == "Qwen2VLVideoProcessor" else count
         most = min(most, each * counted)

@@ -135,7 +135,9 @@ def processed(folder, model, question):
         messages = question.messages
         if placeholders := getattr(model, "placeholders", None):
             for message in messages:
-                message["content"] = "".join(part.get("text", placeholders.get(part["type"])) for part in message["content"])
+                message["content"] = "".join(
+                    part.get("text", placeholders.get(part["type"])) for part in message["content"]
+                )
         text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         media = {"images": list(question.pictures), "audio": list(question.sounds)}
         return processor(text=[text], return_tensors="pt", **{kind: own for kind, own in media.items() if own})

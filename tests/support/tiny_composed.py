@@ -42,7 +42,7 @@ def publish(model, folder, tokenizer, config, names, **colours):
 class Dots(transformers.Qwen2ForCausalLM):
     """Qwen2, and the tower of dots3 without its experts and its query and key norms."""
 
-    placeholders = {"image": "<|img|><|imgpad|><|endofimg|>"}  # noqa: RUF012
+    placeholders = {"image": "<|img|><|imgpad|><|endofimg|>"}
 
     def __init__(self, config):
         super().__init__(config)

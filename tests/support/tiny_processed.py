@@ -30,7 +30,9 @@ def own_tokenizer(folder, placeholders, unnamed=(), **named):
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         folder, extra_special_tokens=named, pad_token="<|endoftext|>"
     )
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDERS", json.dumps(placeholders)) if placeholders else STRINGS_TEMPLATE
+    tokenizer.chat_template = (
+        TEMPLATE.replace("PLACEHOLDERS", json.dumps(placeholders)) if placeholders else STRINGS_TEMPLATE
+    )
     tokenizer.save_pretrained(folder)
     return tokenizer
 
