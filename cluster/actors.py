@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -163,6 +164,8 @@ class StageActor:
         os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         if context.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
+        else:
+            _keep_freed_memory()
         sys.setswitchinterval(0.0005)  # the step thread must not keep the event loop waiting
         try:
             factory = ray.cloudpickle.loads(self._plan.factory)
@@ -196,6 +199,13 @@ class StageActor:
             if mailbox := self._mailboxes.get(self._owners.get(event.job, "")):
                 mailbox.events.append(event)
                 mailbox.filled.set()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and faulting them in again takes longer than a picture's copy."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def _packed(chunk: Chunk) -> Event:

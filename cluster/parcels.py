@@ -1,5 +1,6 @@
 """Tensors between actors: in the object store, behind refs that the pipeline forwards unopened."""
 
+import ctypes
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -42,27 +43,32 @@ def unpack(value: Any, fetched: dict[Any, np.ndarray]) -> Any:
     def unwrap(parcel: Parcel) -> Any:
         import torch
 
-        inline = isinstance(parcel.content, bytes)
-        data = np.frombuffer(parcel.content, np.uint8) if inline else fetched[parcel.content]
-        tensor = torch.empty(parcel.shape, dtype=getattr(torch, parcel.dtype))
+        dtype = getattr(torch, parcel.dtype)
+        if isinstance(parcel.content, bytes) and parcel.content:
+            return torch.frombuffer(bytearray(parcel.content), dtype=dtype).view(parcel.shape)
         # A copy, so that the object store is free again as soon as the pipeline lets go.
-        tensor.view(-1).view(torch.uint8).numpy()[:] = data
+        tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
+        if tensor.numel():
+            ctypes.memmove(tensor.data_ptr(), fetched[parcel.content].ctypes.data, tensor.nbytes)
         return tensor
 
     return _replace(value, Parcel, unwrap)
 
 
 def _wrap(tensor: Any) -> Parcel:
-    data = tensor.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
-    one_row = tensor.ndim < 2 or (len(tensor) <= 1 and data.nbytes <= 65536)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Parcel(data.tobytes() if one_row else ray.put(data), dtype, tuple(tensor.shape))
+    """A row goes with each token, so it takes no torch call: each would hand the interpreter to another thread."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.cpu().contiguous()
+    dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    if len(shape) < 2 or not tensor.nbytes or (shape[0] == 1 and tensor.nbytes <= 65536):
+        return Parcel(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), dtype, shape)
+    return Parcel(ray.put(tensor.detach().view(-1).view(sys.modules["torch"].uint8).numpy()), dtype, shape)
 
 
 def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
-    if isinstance(value, _TENSORLESS):
+    if isinstance(value, _TENSORLESS) or (type(value) is list and all(type(item) is int for item in value)):
         return value
     if isinstance(value, list | tuple):
         items = [_replace(item, kind, change) for item in value]

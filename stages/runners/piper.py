@@ -47,6 +47,7 @@ class _Speech:
     unsaid: str = ""
     read: int = 0  # chunks
     said: int = 0  # samples
+    characters: int = 0  # of the text, said so far
 
 
 class PiperTalker(Runner):
@@ -102,12 +103,13 @@ class PiperTalker(Runner):
         from piper import SynthesisConfig
 
         voice = self._voices[job.state.voice]
+        job.state.characters += len(sentence)
         # Piper's noise cannot be seeded for one request. Without it, the same text always sounds the same.
         pace = SynthesisConfig(length_scale=voice.config.length_scale / job.state.speed, noise_scale=0, noise_w_scale=0)
         for chunk in list(voice.synthesize(_MARKDOWN.sub("", sentence).replace("\0", " "), pace)):
             samples = resample(chunk.audio_float_array, chunk.sample_rate, SAMPLE_RATE)
             job.state.said += len(samples)
-            job.emit("audio", Audio(samples))
+            job.emit("audio", Audio(samples, job.state.characters))
 
 
 RUNNERS = [PiperTalker]
