@@ -1,17 +1,21 @@
 """Every metric's definition. A replica keeps its own; the monitor keeps those of requests, and joins them all."""
 
+import collections
 import time
+import uuid
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from omnistage.stages.chunks import SAMPLE_RATE, Audio, Text
 from omnistage.stages.errors import InputError, OverloadedError, UnavailableError
 
 OUTCOMES = ("done", "cancelled", "invalid", "overloaded", "unavailable", "failed")
+_RESPONSE_STATUSES = ("completed", "incomplete", "cancelled", "failed")
+_SILENT_REPLICA_S = 10  # an ingress with open conversations reports twice a second, so this one is gone
 _SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _LONG = (0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _FACTORS = (0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2.5, 5, 10)
@@ -49,6 +53,20 @@ class Record:
         return f"request {self.id} {self.outcome}{took}" + (f": {self.error!r}" if self.error else "")
 
 
+@dataclass
+class Conversations:
+    """One ingress replica's live conversations: how many are open, and what happened since its last report."""
+
+    replica: str = field(default_factory=lambda: uuid.uuid4().hex)
+    open: int = 0
+    errors: int = 0
+    responses: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def take(self) -> "Conversations":
+        taken, self.errors, self.responses = replace(self), 0, collections.Counter()
+        return taken
+
+
 class RequestMeters:
     """One set for a whole service, however many ingress replicas it has."""
 
@@ -64,12 +82,29 @@ class RequestMeters:
         self._first_audio = Histogram("time_to_first_audio_seconds", "Time to first audio.", buckets=_LONG, **ours)
         self._gap = Histogram("inter_token_latency_seconds", "Gap between two tokens.", buckets=_SHORT, **ours)
         self._factor = Histogram("real_time_factor", "Seconds taken per second spoken.", buckets=_FACTORS, **ours)
+        self._replies = Counter("realtime_responses", "Responses of live conversations.", ["status"], **ours)
+        self._complaints = Counter("realtime_errors", "Error events sent in live conversations.", **ours)
+        self._open: dict[str, tuple[int, float]] = {}  # by ingress replica, with the time of its report
+        Gauge("realtime_connections", "Live conversations that are open.", **ours).set_function(self._count_open)
         # A series must exist at zero, or `increase` misses its first event.
         for stage in stages:
             self.restarts.labels(stage)
             self._errors.labels(stage)
         for outcome in OUTCOMES:
             self._requests.labels(outcome)
+        for status in _RESPONSE_STATUSES:
+            self._replies.labels(status)
+
+    def observe_conversations(self, tally: Conversations) -> None:
+        self._open[tally.replica] = tally.open, time.monotonic()
+        self._complaints.inc(tally.errors)
+        for status, count in tally.responses.items():
+            self._replies.labels(status).inc(count)
+
+    def _count_open(self) -> int:
+        since = time.monotonic() - _SILENT_REPLICA_S
+        self._open = {replica: (count, at) for replica, (count, at) in self._open.items() if at > since}
+        return sum(count for count, _ in self._open.values())
 
     def observe(self, record: Record) -> None:
         self._requests.labels(record.outcome).inc()

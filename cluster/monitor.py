@@ -13,7 +13,7 @@ import ray
 from prometheus_client import Metric, generate_latest
 
 from omnistage.cluster.links import find_actors
-from omnistage.cluster.metrics import Record, RequestMeters, joined
+from omnistage.cluster.metrics import Conversations, Record, RequestMeters, joined
 
 NAME = "monitor"
 PERIOD_S = 0.5
@@ -31,13 +31,14 @@ class Monitor:
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._discovery: asyncio.Task[None] | None = None
 
-    async def report(self, records: list[Record], responses: Counter[int]) -> None:
+    async def report(self, records: list[Record], responses: Counter[int], conversations: Conversations) -> None:
         self._discovery = self._discovery or asyncio.create_task(self._discover())
         for record in records:
             self._meters.observe(record)
             self._log(record.line())
         for code, count in responses.items():
             self._meters.responses.labels(code).inc(count)
+        self._meters.observe_conversations(conversations)
 
     async def scrape(self) -> bytes:
         await self._find_replicas()

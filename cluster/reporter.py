@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter, deque
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import serve
 
 from omnistage.cluster import monitor
-from omnistage.cluster.metrics import Record
+from omnistage.cluster.metrics import Conversations, Record
 
 log = logging.getLogger(__name__)
 _MOST_RECORDS = 100_000  # kept while the monitor is being replaced
@@ -21,6 +22,8 @@ class Reporter:
     def __init__(self) -> None:
         self.records: deque[Record] = deque(maxlen=_MOST_RECORDS)
         self.responses: Counter[int] = Counter()
+        self.conversations = Conversations()
+        self._reported = Conversations(self.conversations.replica)
         self._monitor: Any = None
         self._task = asyncio.create_task(self._report_often())
 
@@ -37,7 +40,8 @@ class Reporter:
     async def _report_often(self) -> None:
         while True:
             try:
-                if self.records or self.responses or not self._monitor:
+                talking = self.conversations.open or self.conversations != self._reported
+                if self.records or self.responses or talking or not self._monitor:
                     await self._report()
             except ConnectionError as error:
                 log.warning("%s", error)
@@ -46,12 +50,15 @@ class Reporter:
     async def _report(self) -> None:
         records, responses, self.responses = list(self.records), self.responses, Counter()
         self.records.clear()
+        tally, self._reported = self.conversations.take(), replace(self.conversations)
         try:
-            await self._call("report", records, responses)
+            await self._call("report", records, responses, tally)
         except ConnectionError as error:
             if not isinstance(error.__cause__, TimeoutError):  # a late call still arrives, and must not count twice
                 self.records.extend(records)
                 self.responses += responses
+                self.conversations.errors += tally.errors
+                self.conversations.responses += tally.responses
             raise
 
     async def _call(self, method: str, *arguments: Any) -> Any:

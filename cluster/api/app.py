@@ -12,8 +12,10 @@ from starlette.exceptions import HTTPException
 from omnistage.cluster.api import catalog, chat, completions, embeddings, generate, replies, speech, transcriptions
 from omnistage.cluster.api.errors import as_api_error
 from omnistage.cluster.api.gate import Gate
+from omnistage.cluster.api.realtime.route import Realtime
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher
+from omnistage.cluster.metrics import Conversations
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -21,7 +23,9 @@ _PAGE_POLICY = (
 )
 
 
-def create_app(dispatcher: Dispatcher, settings: ServerSettings, api_key: str | None) -> FastAPI:
+def create_app(
+    dispatcher: Dispatcher, settings: ServerSettings, api_key: str | None, tally: Conversations | None = None
+) -> FastAPI:
     app = FastAPI(
         title="omnistage",
         summary="An OpenAI-compatible API for models that see, hear and speak.",
@@ -34,6 +38,7 @@ def create_app(dispatcher: Dispatcher, settings: ServerSettings, api_key: str | 
     security = [Depends(HTTPBearer(auto_error=False))] if api_key else []
     for routes in (chat, speech, transcriptions, completions, embeddings, generate, catalog):
         app.include_router(routes.router, dependencies=security, responses=replies.FAILURES)
+    app.add_api_websocket_route("/v1/realtime", Realtime(dispatcher, settings, tally or Conversations()).converse)
     app.add_middleware(Gate, dispatcher, settings, api_key)
     if settings.cors_origins:
         app.add_middleware(

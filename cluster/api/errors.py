@@ -3,15 +3,17 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from omnistage.stages.errors import InputError, OverloadedError, StageError, UnavailableError, quoted
 
 log = logging.getLogger(__name__)
+Model = TypeVar("Model", bound=BaseModel)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _UNION_MEMBER = re.compile(r"^(str|bytes|constrained-\w+)$|^(list|literal|function-\w+|tagged-union)\[")
 
@@ -52,6 +54,20 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), status=503 if isinstance(error, UnavailableError) else 500)
     log.error("a request failed", exc_info=error)
     return ApiError("the server failed; its log has the cause", status=500)
+
+
+def check_model(name: str | None, served: str, aliases: tuple[str, ...]) -> None:
+    """An alias also stands for its dated and larger editions."""
+    if name and name != served and not name.startswith(aliases):
+        raise ApiError(f"model is {quoted(name)}, but this server has {served!r}", "model", 404, "model_not_found")
+
+
+def validated(model: type[Model], value: Any, *where: str) -> Model:
+    """For what does not come as a request's body."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise _invalid([each | {"loc": ("body", *where, *each["loc"])} for each in error.errors()]) from None
 
 
 def _invalid(complaints: Sequence[Any]) -> ApiError:

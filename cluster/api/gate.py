@@ -1,6 +1,7 @@
 """What every request passes before its route: an id, the API key and the limit on its body."""
 
 import hmac
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,6 +10,9 @@ from omnistage.cluster.api.errors import ApiError, as_api_error
 from omnistage.cluster.api.exchange import SCOPE_KEY, Exchange
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher
+from omnistage.stages.errors import OverloadedError, quoted
+
+_KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class Gate:
@@ -17,6 +21,8 @@ class Gate:
         self._max_body_mb = dispatcher.service.limits.max_body_mb
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self._guard_socket(scope, receive, send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         exchange = scope[SCOPE_KEY] = Exchange(self._dispatcher, self._settings, receive)
@@ -50,6 +56,25 @@ class Gate:
                 raise  # a body of sound has no place for an error, so the connection breaks instead
         finally:
             exchange.close()
+
+    async def _guard_socket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A browser cannot set a WebSocket's headers, so it sends the key as a subprotocol."""
+        headers = Headers(scope=scope)
+        keys = [unquote(name, "latin-1") for name in scope.get("subprotocols", ()) if name.startswith(_KEY_PROTOCOL)]
+        try:
+            self._check_origin(headers)
+            self._check_key(
+                f"Bearer {keys[0].removeprefix(_KEY_PROTOCOL)}" if keys else headers.get("authorization", "")
+            )
+            await self._app(scope, receive, send)
+        except (ApiError, OverloadedError) as error:
+            await as_api_error(error).response()(scope, receive, send)
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Browsers let any page open a WebSocket to any server, so CORS is ours to enforce."""
+        origin, allowed = headers.get("origin"), self._settings.cors_origins
+        if origin and origin.partition("://")[2] != headers.get("host") and not {origin, "*"} & set(allowed):
+            raise ApiError(f"the origin {quoted(origin)} is not in server.cors_origins", status=403)
 
     def _check_key(self, authorization: str) -> None:
         scheme, _, key = authorization.partition(" ")

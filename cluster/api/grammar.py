@@ -75,7 +75,10 @@ def answer_rule(format: ResponseFormat | None, max_depth: int) -> str | None:
     return _json_rule({"type": "object"}, {}, "response_format", 1) if format and format.type != "text" else None
 
 
-def tools_grammar(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, answer: str | None, max_depth: int) -> str:
+def tools_grammar(
+    tools: Sequence[Tool], choice: ToolChoice, parallel: bool, answer: str | None, max_depth: int, lead: str = ""
+) -> str:
+    """`lead` is a text that must come before a required call."""
     functions = {tool.function.name: tool.function for tool in tools}
     if twice := repeated(tool.function.name for tool in tools):
         raise ApiError(f"tools has two functions named {quoted(twice[0])}", "tools")
@@ -90,7 +93,7 @@ def tools_grammar(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, ans
 
     tag, end = json.dumps(CALL_TAG), json.dumps(CALL_END)
     if required:
-        rules = [f"start: {tag} calls"]
+        rules = [f"start: {json.dumps(lead + CALL_TAG, ensure_ascii=False)} calls"]
     elif answer:
         rules = [f"start: answer | {tag} calls", f"answer: {answer}"]
     else:

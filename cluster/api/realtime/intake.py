@@ -1,0 +1,70 @@
+"""A client's media and new items, read and checked. What is let into the history must not fail every later turn."""
+
+import asyncio
+from collections.abc import Sequence
+
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.media_urls import MediaLoader
+from omnistage.cluster.api.realtime import events
+from omnistage.cluster.api.realtime.codecs import Decoder, bytes_per_second
+from omnistage.cluster.api.realtime.items import Item, Sound
+from omnistage.cluster.api.realtime.microphone import check_buffered
+from omnistage.cluster.api.realtime.outbox import new_id
+from omnistage.cluster.api.realtime.settings import Format
+from omnistage.cluster.api.realtime.stages import Stages
+from omnistage.stages.chunks import Medium
+from omnistage.stages.errors import InputError, quoted
+from omnistage.stages.media.pictures import decode_pictures
+from omnistage.stages.media.recording import Recording
+
+
+class Intake:
+    def __init__(self, stages: Stages, allowed_hosts: Sequence[str]) -> None:
+        self._stages, self._limits, self._allowed_hosts = stages, stages.limits, allowed_hosts
+        self._can_hear = False
+
+    async def pcm(self, base64: str, decoder: Decoder) -> bytes:
+        if not self._can_hear:
+            self._stages.check_takes("audio")
+            self._can_hear = True
+        try:
+            data = await MediaLoader((), self._limits).load(f"data:;base64,{base64}")
+        except InputError as error:
+            raise ApiError(f"audio: {error}", "audio") from None
+        check_buffered(len(data) / bytes_per_second(decoder.format), self._limits)
+        return await decoder.read(data)
+
+    async def item(
+        self, new: events.NewMessage | events.NewCall | events.NewResult, history: Sequence[Item], format: Format
+    ) -> Item:
+        id = new.id or new_id("item")
+        if isinstance(new, events.NewCall):
+            return Item(id, "call", [new.arguments], call_id=new.call_id or new_id("call"), name=new.name)
+        if isinstance(new, events.NewResult):
+            if not any(item.role == "call" and item.call_id == new.call_id for item in history):
+                raise ApiError(f"the conversation has no call {quoted(new.call_id)}", "item.call_id")
+            return Item(id, "result", [new.output], call_id=new.call_id)
+        item, loader = Item(id, new.role, []), MediaLoader(self._allowed_hosts, self._limits)
+        for index, part in enumerate(new.content):
+            where = f"item.content.{index}"
+            if isinstance(part, events.SoundPart | events.PicturePart) and new.role != "user":
+                raise ApiError(f"{where}: {part.type} belongs to a user's message", where)
+            try:
+                item.parts.append(await self._part(part, loader, format))
+            except InputError as error:
+                raise ApiError(f"{where}: {error}", where) from None
+        return item
+
+    async def _part(self, part: events.Part, loader: MediaLoader, format: Format) -> str | Medium | Sound:
+        if isinstance(part, events.TextPart):
+            return part.text
+        if isinstance(part, events.PicturePart):
+            self._stages.check_takes("image")
+            data = await loader.load(part.image_url)
+            await asyncio.to_thread(lambda: sum(1 for _ in decode_pictures(data, self._limits)))
+            return Medium(data, part.detail)
+        if isinstance(part, events.SoundPart) and (pcm := await self.pcm(part.audio or "", Decoder(format))):
+            return Sound(Recording.of(pcm))
+        if part.transcript is None:
+            raise InputError("it has neither sound nor a transcript")
+        return part.transcript

@@ -1,0 +1,134 @@
+"""The input audio buffer, and the turns that are found in it. Positions are samples since the session began."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.realtime.detector import FRAME, Detector
+from omnistage.cluster.api.realtime.items import Item, Sound
+from omnistage.cluster.api.realtime.outbox import new_id
+from omnistage.cluster.api.realtime.settings import ServerVad
+from omnistage.stages.chunks import SAMPLE_RATE
+from omnistage.stages.media.recording import Recording
+from omnistage.stages.options import Limits
+
+_MS = SAMPLE_RATE // 1000
+_SHORTEST_SPEECH = 3 * FRAME  # a click starts no turn
+_PAUSE = 5 * FRAME  # a turn's sound ends this far into its silence, so hearing can begin there
+_HYSTERESIS = 0.15
+
+
+class Started(NamedTuple):
+    item_id: str
+    ms: int
+
+
+class Paused(NamedTuple):
+    """If the silence lasts, this very item is the turn."""
+
+    item: Item
+
+
+class Resumed(NamedTuple):
+    item: Item
+
+
+class Stopped(NamedTuple):
+    item: Item
+    ms: int
+
+
+Signal = Started | Paused | Resumed | Stopped
+
+
+@dataclass
+class _Turn:
+    id: str
+    start: int
+    quiet_from: int | None = None
+    paused: Stopped | None = None
+
+
+def check_buffered(seconds: float, limits: Limits) -> None:
+    if seconds > limits.max_buffered_seconds:
+        message = f"that makes {seconds:.2f} s of sound, and max_buffered_seconds is {limits.max_buffered_seconds:g}"
+        raise ApiError(message, "audio", code="input_audio_buffer_full")
+
+
+class Microphone:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._most = limits, round(limits.max_buffered_seconds * SAMPLE_RATE)
+        self._pcm = bytearray()
+        self._start = self._end = 0  # of what is buffered
+        self._detector: Detector | None = None
+        self._fed = self._judged = 0  # how far the detector has been given sound, and has answered
+        self._voiced = 0
+        self._turn: _Turn | None = None
+
+    async def append(self, pcm: bytes, vad: ServerVad | None) -> list[Signal]:
+        """With turn detection the buffer never fills: old silence goes, and a turn ends at the limit."""
+        if vad is None:
+            check_buffered((len(self._pcm) + len(pcm)) / 2 / SAMPLE_RATE, self._limits)
+            self._detector = None
+        elif self._detector is None:
+            self._detector = await asyncio.to_thread(Detector)
+            self._fed = self._judged = self._end
+        self._pcm += pcm
+        self._end += len(pcm) // 2
+        if not (vad and self._detector) or self._end - self._judged < FRAME or not pcm:
+            return []
+        sound, self._fed = self._between(self._fed, self._end), self._end
+        chances = await asyncio.to_thread(self._detector.judge, sound)
+        signals = [signal for chance in chances for signal in self._step(chance, vad)]
+        self._drop_before(self._turn.start if self._turn else min(self._judged, self._end - self._most))
+        return signals
+
+    def commit(self) -> Item:
+        if not self._pcm:
+            raise ApiError("the input audio buffer is empty", code="input_audio_buffer_commit_empty")
+        item = self._item(self._turn or _Turn(new_id("item"), self._start), self._end)
+        self.clear()
+        return item
+
+    def clear(self) -> None:
+        self._drop_before(self._end)
+        self._detector, self._turn, self._voiced = None, None, 0
+
+    def _step(self, chance: float, vad: ServerVad) -> Iterator[Signal]:
+        at = self._judged = self._judged + FRAME
+        voiced = chance >= vad.threshold
+        if (turn := self._turn) is None:
+            self._voiced = self._voiced + FRAME if voiced else 0
+            if self._voiced >= _SHORTEST_SPEECH:
+                start = max(self._start, at - self._voiced - vad.prefix_padding_ms * _MS)
+                self._turn, self._voiced = _Turn(new_id("item"), start), 0
+                yield Started(self._turn.id, start // _MS)
+            return
+        if voiced:
+            if turn.paused:
+                yield Resumed(turn.paused.item)
+            turn.quiet_from = turn.paused = None
+        elif turn.quiet_from is None and chance < max(vad.threshold - _HYSTERESIS, vad.threshold / 2):
+            turn.quiet_from = at - FRAME
+        quiet = 0 if turn.quiet_from is None else at - turn.quiet_from
+        if quiet >= max(FRAME, vad.silence_duration_ms * _MS) or at + FRAME - turn.start > self._most:
+            stopped = turn.paused or Stopped(self._item(turn, at), at // _MS)
+            self._turn = None
+            self._drop_before(stopped.ms * _MS)
+            yield stopped
+        elif quiet >= _PAUSE and not turn.paused:
+            turn.paused = Stopped(self._item(turn, at), at // _MS)
+            yield Paused(turn.paused.item)
+
+    def _item(self, turn: _Turn, end: int) -> Item:
+        return Item(turn.id, "user", [Sound(Recording.of(self._between(turn.start, end)))])
+
+    def _between(self, start: int, end: int) -> bytes:
+        return bytes(self._pcm[2 * (start - self._start) : 2 * (end - self._start)])
+
+    def _drop_before(self, position: int) -> None:
+        if position > self._start:
+            del self._pcm[: 2 * (position - self._start)]
+            self._start = position

@@ -1,0 +1,101 @@
+"""A response's items as they grow, and the events that tell of them."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+from omnistage.cluster.api.realtime.codecs import bytes_per_second
+from omnistage.cluster.api.realtime.conversation import Conversation
+from omnistage.cluster.api.realtime.items import Item, Speech
+from omnistage.cluster.api.realtime.outbox import Outbox, new_id
+from omnistage.cluster.api.realtime.settings import Settings
+from omnistage.stages.chunks import SAMPLE_RATE, Audio
+from omnistage.stages.prompts.tools import CallPiece
+
+
+class Output:
+    """At most one message, then any calls. Only the last item is open."""
+
+    def __init__(self, response_id: str, settings: Settings, conversation: Conversation, outbox: Outbox) -> None:
+        self.items: list[Item] = []
+        self.speech = Speech(settings.audio.output.speed) if settings.speaks else None
+        self._response_id, self._conversation, self._outbox = response_id, conversation, outbox
+        self._rate = bytes_per_second(settings.audio.output.format)
+        self._last = conversation.items[-1:]  # the reply goes after what it answers, whatever is added meanwhile
+        self._text = ""
+        self._skipped = 0  # characters of space before the text
+        self._made = 0.0  # seconds
+
+    def add_text(self, text: str) -> None:
+        if not self._text:
+            self._skipped += len(text) - len(text := text.lstrip())
+        if not text:
+            return
+        self._open_message()
+        self._text += text
+        if self.speech:
+            self.speech.text = self._text
+        else:
+            self.items[0].parts = [self._text]
+        self._post_of_part("output_audio_transcript.delta" if self.speech else "output_text.delta", delta=text)
+
+    def add_sound(self, data: bytes, chunks: Sequence[Audio]) -> None:
+        assert self.speech is not None
+        for chunk in chunks:
+            self._made += len(chunk.samples) / SAMPLE_RATE / self.speech.speed
+            if chunk.said:
+                self.speech.marks[chunk.said - self._skipped] = self._made
+        self.speech.seconds += len(data) / self._rate
+        size = self._rate // 6 * 3  # half a second or just under, since clients refuse a large message
+        for start in range(0, len(data), size):
+            self._open_message()
+            self._post_of_part("output_audio.delta", delta=base64.b64encode(data[start : start + size]).decode())
+
+    def add_call(self, piece: CallPiece) -> None:
+        if piece.name is not None:
+            self.close("completed")
+            self._open(Item(new_id("item"), "call", [""], "in_progress", new_id("call"), piece.name))
+        if piece.arguments:
+            call = self.items[-1]
+            call.parts = [f"{call.parts[0]}{piece.arguments}"]
+            self._post("function_call_arguments.delta", item_id=call.id, call_id=call.call_id, delta=piece.arguments)
+
+    def close(self, status: str) -> None:
+        if not self.items or (item := self.items[-1]).status != "in_progress":
+            return
+        item.status = status
+        if item.role == "call":
+            call = {"item_id": item.id, "call_id": item.call_id, "name": item.name, "arguments": item.parts[0]}
+            self._post("function_call_arguments.done", **call)
+        elif self.speech:
+            self._post_of_part("output_audio.done")
+            self._post_of_part("output_audio_transcript.done", transcript=self._text)
+        else:
+            self._post_of_part("output_text.done", text=self._text)
+        if item.role != "call":
+            self._post_of_part("content_part.done", part=self._part())
+        self._post("output_item.done", item=item.wire())
+        self._conversation.announce("done", item)
+
+    def _open_message(self) -> None:
+        if not self.items:
+            self._open(item := Item(new_id("item"), "assistant", [], "in_progress"))
+            item.parts = [self.speech or ""]
+            self._post_of_part("content_part.added", part=self._part())
+
+    def _open(self, item: Item) -> None:
+        history = self._conversation.items
+        place = next((history.index(last) + 1 for last in self._last if last in history), len(history))
+        self.items.append(item)
+        self._last = [item]
+        self._post("output_item.added", item=item.wire())
+        self._conversation.insert(item, place)
+
+    def _part(self) -> dict[str, str]:
+        return {"type": "audio", "transcript": self._text} if self.speech else {"type": "text", "text": self._text}
+
+    def _post_of_part(self, type: str, **fields: Any) -> None:
+        self._post(type, item_id=self.items[-1].id, content_index=0, **fields)
+
+    def _post(self, type: str, **fields: Any) -> None:
+        self._outbox.post(f"response.{type}", response_id=self._response_id, output_index=len(self.items) - 1, **fields)

@@ -1,0 +1,172 @@
+"""One response, from `response.created` to `response.done`."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from omnistage.cluster.api.errors import as_api_error
+from omnistage.cluster.api.pacing import backlogs
+from omnistage.cluster.api.realtime.codecs import Encoder
+from omnistage.cluster.api.realtime.conversation import Conversation, without_oldest
+from omnistage.cluster.api.realtime.items import Item
+from omnistage.cluster.api.realtime.outbox import Outbox, described, new_id
+from omnistage.cluster.api.realtime.output import Output
+from omnistage.cluster.api.realtime.settings import Settings
+from omnistage.cluster.api.realtime.stages import Stages
+from omnistage.cluster.flow import Flow
+from omnistage.cluster.query import Query
+from omnistage.stages.chunks import Audio, Text
+from omnistage.stages.errors import InputError
+from omnistage.stages.options import Sampling, TalkerSampling
+from omnistage.stages.prompts.tools import CALL_TAG, CallReader
+
+# An error names the limit that was passed, and a shorter history mends these.
+_OUTGROWN = re.compile(r"max_model_len|max_media|max_prompt_chars|the model's \d+ positions")
+_TALKER_KEYS = set(TalkerSampling.model_fields) - set(Sampling.model_fields)
+
+
+class Response:
+    def __init__(
+        self,
+        settings: Settings,
+        metadata: dict[str, str] | None,
+        conversation: Conversation,
+        stages: Stages,
+        outbox: Outbox,
+        on_end: Callable[[str], None],
+    ) -> None:
+        self.id = new_id("resp")
+        self.output = Output(self.id, settings, conversation, outbox)
+        self._settings, self._metadata, self._conversation = settings, metadata, conversation
+        self._stages, self._outbox, self._on_end = stages, outbox, on_end
+        self._history = list(conversation.items)
+        self._left_out: set[Item] = set()
+        self._last_text = Text("")
+        outbox.post("response.created", response=self._wire("in_progress", None))
+        self._task = stages.spawn(self._run())
+
+    def cancel(self, reason: str) -> None:
+        """It ends here and now, so none of its events can follow."""
+        self._task.cancel()
+        self._end("cancelled", {"reason": reason})
+
+    async def _run(self) -> None:
+        try:
+            await self._stages.prefilled()
+            await self._answer_what_fits()
+        except Exception as error:
+            failure = described(as_api_error(error))
+            return self._end("failed", {"error": {key: failure[key] for key in ("type", "code", "message")}})
+        if self._last_text.finish_reason == "length":
+            return self._end("incomplete", {"reason": "max_output_tokens"})
+        self._end("completed", None)
+
+    async def _answer_what_fits(self) -> None:
+        outgrown = None
+        for items, max_tokens in self._attempts():
+            self._left_out = set(self._history) - set(items)
+            if outgrown and self.output.items:  # the talker overflowed once the reply had begun: spare the next one
+                self._conversation.delete(self._left_out)
+                break
+            try:
+                query = await self._stages.query(items, self._settings)
+                sampling = self._settings.sampling | ({"max_tokens": max_tokens} if max_tokens else {})
+                return await self._answer(replace(query, sampling=sampling))
+            except InputError as error:
+                if not _OUTGROWN.search(str(error)):
+                    raise
+                outgrown = error
+        assert outgrown is not None
+        raise outgrown
+
+    def _attempts(self) -> Iterator[tuple[list[Item], int | None]]:
+        """Ever shorter histories that leave the reply a quarter of the context; at last, whatever room there is."""
+        asked = None if self._settings.max_output_tokens == "inf" else int(self._settings.max_output_tokens)
+        room = min(filter(None, (asked, self._stages.context() // 4)), default=None)
+        items = self._history
+        yield items, room
+        while self._settings.truncation == "auto" and (shorter := without_oldest(items)):
+            yield (items := shorter), room
+        if room != asked:
+            yield items, None
+
+    async def _answer(self, query: Query) -> None:
+        """A talker never says a stop string. So speech stops at a call's tag, and a silent flow writes the calls."""
+        has_tools = "tools" in query.llm
+        if not self._settings.speaks or self._settings.tool_choice not in ("auto", "none"):
+            return await self._write(query)
+        spoken = replace(query, speak=True, voice=self._settings.audio.output.voice)
+        if has_tools:  # only the logprobs show the tag, once it has stopped the reply
+            stops = [*query.sampling.get("stop", ()), CALL_TAG]
+            spoken = replace(spoken, sampling={**query.sampling, "stop": stops}, llm={**query.llm, "logprobs": 0})
+        texts = await self._speak(spoken)
+        if has_tools and CALL_TAG in "".join(token.text for text in texts for token in text.logprobs):
+            self.output.close("completed")
+            await self._write(query, said="".join(text.text for text in texts))
+
+    async def _speak(self, query: Query) -> list[Text]:
+        encoder, texts = Encoder(self._settings.audio.output), list[Text]()
+        with self._stages.ask(query) as flow:
+            async for values in self._read(flow, speaks=True):
+                new = [value for value in values if isinstance(value, Text)]
+                texts += new
+                self.output.add_text("".join(text.text for text in new))
+                if (chunks := [value for value in values if isinstance(value, Audio)]) or not values:
+                    data = await encoder.write([chunk.samples for chunk in chunks], last=not values)
+                    self.output.add_sound(data, chunks)
+        if speech := self.output.speech:
+            speech.marks = {count: at for count, at in speech.marks.items() if count < len(speech.text)}
+            speech.marks[len(speech.text)] = speech.seconds
+        return texts
+
+    async def _write(self, query: Query, said: str | None = None) -> None:
+        calls = CallReader() if "tools" in query.llm else None
+        if calls:
+            grammar = self._settings.tools_grammar(self._stages.limits.max_schema_depth, said)
+            query = replace(query, llm={**query.llm, "grammar": grammar})
+        sampling = {key: value for key, value in query.sampling.items() if key not in _TALKER_KEYS}
+        with self._stages.ask(replace(query, sampling=sampling)) as flow:
+            async for values in self._read(flow, speaks=False):
+                text = "".join(value.text for value in values)
+                text, pieces = calls.push(text, last=not values) if calls else (text, [])
+                if not self._settings.speaks:
+                    self.output.add_text(text)
+                for piece in pieces:
+                    self.output.add_call(piece)
+
+    async def _read(self, flow: Flow, speaks: bool) -> AsyncIterator[list[Any]]:
+        async for values in backlogs(flow, speaks, self._stages.dispatcher.flows):
+            if self._left_out:  # only now is it certain that dropping them helped
+                self._conversation.delete(self._left_out)
+                self._left_out = set()
+            self._last_text = next((value for value in reversed(values) if isinstance(value, Text)), self._last_text)
+            yield values
+            await self._outbox.emptied()
+
+    def _end(self, status: str, details: dict[str, Any] | None) -> None:
+        self.output.close("completed" if status == "completed" else "incomplete")
+        self._outbox.post("response.done", response=self._wire(status, details and {"type": status} | details))
+        if (speech := self.output.speech) and status in ("cancelled", "failed"):
+            speech.cut(speech.seconds)  # its text ran ahead of its sound
+        self._on_end(status)
+
+    def _wire(self, status: str, details: dict[str, Any] | None) -> dict[str, Any]:
+        settings, usage = self._settings, self._last_text.usage
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "status_details": details,
+            "output": [item.wire() for item in self.output.items],
+            "output_modalities": ["audio" if settings.speaks else "text"],
+            "max_output_tokens": settings.max_output_tokens,
+            "audio": {"output": settings.audio.output.model_dump(exclude={"speed"}, exclude_none=True)},
+            "metadata": self._metadata,
+            "usage": usage and {
+                "input_tokens": usage.prompt_tokens,
+                "output_tokens": usage.completion_tokens,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "input_token_details": {"cached_tokens": usage.cached_tokens},
+            },
+        }  # fmt: skip

@@ -1,0 +1,183 @@
+"""One conversation's state, and what each of a client's events does to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from omnistage.cluster.api.errors import ApiError, as_api_error
+from omnistage.cluster.api.realtime import events
+from omnistage.cluster.api.realtime.codecs import Decoder
+from omnistage.cluster.api.realtime.conversation import Conversation
+from omnistage.cluster.api.realtime.intake import Intake
+from omnistage.cluster.api.realtime.items import Item, Sound, Speech
+from omnistage.cluster.api.realtime.microphone import Microphone, Paused, Resumed, Signal, Started, Stopped
+from omnistage.cluster.api.realtime.outbox import Outbox, described
+from omnistage.cluster.api.realtime.response import Response
+from omnistage.cluster.api.realtime.settings import Settings
+from omnistage.cluster.api.realtime.stages import Stages
+from omnistage.cluster.metrics import Conversations
+from omnistage.stages.chunks import Medium
+from omnistage.stages.errors import quoted
+
+
+class Session:
+    def __init__(self, stages: Stages, outbox: Outbox, allowed_hosts: Sequence[str], tally: Conversations) -> None:
+        self.response: Response | None = None
+        self._stages, self._outbox, self._tally = stages, outbox, tally
+        self._intake = Intake(stages, allowed_hosts)
+        self._conversation = Conversation(outbox, stages.limits.max_body_mb)
+        self._microphone = Microphone(stages.limits)
+        self._owes_response = False  # a turn ended while the last was still being answered
+        settings = Settings(model=stages.dispatcher.service.model_name)
+        modalities = ["audio" if stages.speaks else "text"]
+        detecting = {"input": {"turn_detection": {"type": "server_vad"}}}
+        self._settings = settings.updated({"output_modalities": modalities, "audio": detecting}, "session")
+        self._decoder = Decoder(self._settings.audio.input.format)
+        outbox.post("session.created", session=self._settings.wire())
+
+    async def receive(self, message: str | bytes) -> None:
+        """A bad event gets an error and changes nothing."""
+        event: dict[str, Any] = {}
+        try:
+            event = self._read(message)
+            await self._handle(events.parse_event(event))
+        except Exception as error:
+            id = event.get("event_id")
+            self.complain(as_api_error(error), id[:512] if isinstance(id, str) else None)
+
+    def complain(self, error: ApiError, event_id: str | None = None) -> None:
+        self._tally.errors += 1
+        self._outbox.post("error", error=described(error) | {"event_id": event_id})
+
+    def _read(self, message: str | bytes) -> dict[str, Any]:
+        if len(message) > (most := self._stages.limits.max_body_mb) * 2**20:
+            raise ApiError(f"the event has {len(message)} bytes, and max_body_mb is {most:g}")
+        try:
+            event = from_json(message, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(f"the event is not valid JSON: {error}", code="invalid_json") from None
+        if not isinstance(event, dict):
+            raise ApiError(f"the event is {quoted(event)}, expected an object")
+        return event
+
+    async def _handle(self, event: events.Event) -> None:
+        conversation, post = self._conversation, self._outbox.post
+        match event:
+            case events.UpdateSession():
+                self._settings = self._changed(event.session, "session")
+                if (format := self._settings.audio.input.format).type != self._decoder.format.type:
+                    self._decoder = Decoder(format)
+                post("session.updated", session=self._settings.wire())
+            case events.Append():
+                pcm = await self._intake.pcm(event.audio, self._decoder)
+                for signal in await self._microphone.append(pcm, self._settings.audio.input.turn_detection):
+                    self._on_signal(signal)
+            case events.Commit():
+                self._commit(self._microphone.commit())
+            case events.Clear():
+                self._microphone.clear()
+                post("input_audio_buffer.cleared")
+            case events.CreateItem():
+                item = await self._intake.item(event.item, conversation.items, self._decoder.format)
+                conversation.place_after(event.previous_item_id)
+                conversation.make_room(item, self._settings.truncation == "auto")
+                self._add(item, conversation.place_after(event.previous_item_id))
+                if self._settings.audio.input.turn_detection and any(isinstance(p, Medium) for p in item.parts):
+                    self._stages.prefill(list(conversation.items), self._settings)  # while the question is being asked
+            case events.RetrieveItem():
+                item = conversation.find(event.item_id, code="item_retrieve_invalid_item_id")
+                post("conversation.item.retrieved", item=item.wire(with_sound=True))
+            case events.DeleteItem():
+                self._stop_writing(item := conversation.find(event.item_id))
+                conversation.delete([item])
+            case events.TruncateItem():
+                self._truncate(conversation.find(event.item_id), event.audio_end_ms)
+            case events.CreateResponse():
+                self._create_response(event.response)
+            case events.CancelResponse():
+                if not self.response or event.response_id not in (None, self.response.id):
+                    raise ApiError("no such response is in progress", "response_id", code="response_cancel_not_active")
+                self.response.cancel("client_cancelled")
+
+    def _changed(self, changes: Mapping[str, Any], where: str) -> Settings:
+        settings = self._settings.updated(changes, where)
+        self._stages.check(settings, self._settings)
+        return settings
+
+    def _on_signal(self, signal: Signal) -> None:
+        vad, post = self._settings.audio.input.turn_detection, self._outbox.post
+        assert vad is not None
+        match signal:
+            case Started(item_id, ms):
+                post("input_audio_buffer.speech_started", item_id=item_id, audio_start_ms=ms)
+                if vad.interrupt_response and self.response:
+                    self._owes_response = False
+                    self.response.cancel("turn_detected")
+            case Paused(item):
+                self._stages.prefill([*self._conversation.items, item], self._settings)
+            case Resumed(item):
+                self._stages.drop_prefill(item)
+            case Stopped(item, ms):
+                post("input_audio_buffer.speech_stopped", item_id=item.id, audio_end_ms=ms)
+                self._commit(item)
+                if vad.create_response and self.response:
+                    self._owes_response = True
+                elif vad.create_response:
+                    self._respond(self._settings)
+
+    def _commit(self, item: Item) -> None:
+        self._conversation.make_room(item, self._settings.truncation == "auto")
+        place = len(self._conversation.items)
+        previous = self._conversation.previous_id(place)
+        self._outbox.post("input_audio_buffer.committed", previous_item_id=previous, item_id=item.id)
+        self._add(item, place)
+
+    def _add(self, item: Item, place: int) -> None:
+        self._conversation.insert(item, place)
+        self._conversation.announce("done", item)
+        for index, part in enumerate(item.parts):
+            if isinstance(part, Sound) and self._settings.audio.input.transcription:
+                self._stages.spawn(self._report_transcript(part, {"item_id": item.id, "content_index": index}))
+
+    async def _report_transcript(self, sound: Sound, where: dict[str, Any]) -> None:
+        post, kind = self._outbox.post, "conversation.item.input_audio_transcription"
+        try:
+            await self._stages.hear(sound, self._settings.audio.input.transcription)
+        except Exception as error:
+            return post(f"{kind}.failed", error=described(as_api_error(error)), **where)
+        usage = {"type": "duration", "seconds": sound.recording.seconds}
+        post(f"{kind}.delta", delta=sound.transcript, **where)
+        post(f"{kind}.completed", transcript=sound.transcript, usage=usage, **where)
+
+    def _truncate(self, item: Item, ms: int) -> None:
+        if not (item.parts and isinstance(speech := item.parts[0], Speech)):
+            raise ApiError(f"item {quoted(item.id)} is not a spoken reply", "item_id")
+        if ms > (length := round(1000 * speech.seconds)) + 1:
+            raise ApiError(f"audio_end_ms is {ms}, but the sound lasts {length} ms", "audio_end_ms")
+        self._stop_writing(item)
+        speech.cut(speech.seconds if ms >= length - 1 else ms / 1000)
+        self._outbox.post("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=ms)
+
+    def _stop_writing(self, item: Item) -> None:
+        if self.response and item.status == "in_progress":
+            self.response.cancel("client_cancelled")
+
+    def _create_response(self, options: events.ResponseOptions) -> None:
+        if self.response:
+            message = f"response {self.response.id} is in progress; cancel it, or wait for its response.done"
+            raise ApiError(message, code="conversation_already_has_active_response")
+        settings = self._changed(options.model_extra, "response") if options.model_extra else self._settings
+        if settings.audio.input != self._settings.audio.input:
+            raise ApiError("response.audio.input is not supported", "response.audio.input")
+        self._respond(settings, options.metadata)
+
+    def _respond(self, settings: Settings, metadata: dict[str, str] | None = None) -> None:
+        self.response = Response(settings, metadata, self._conversation, self._stages, self._outbox, self._on_end)
+
+    def _on_end(self, status: str) -> None:
+        self.response = None
+        self._tally.responses[status] += 1
+        if self._owes_response:
+            self._owes_response = False
+            self._respond(self._settings)

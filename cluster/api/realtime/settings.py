@@ -1,0 +1,109 @@
+"""A session's settings, which a response may override for itself."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from omnistage.cluster.api import grammar
+from omnistage.cluster.api.bodies import Body, Voice
+from omnistage.cluster.api.errors import ApiError, validated
+
+_SECTIONS = ("audio", "input", "output")
+
+
+class Format(Body):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Literal[24000] | None = None
+
+
+class ServerVad(Body):
+    type: Literal["server_vad"]
+    threshold: float = Field(0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(300, ge=0, le=10_000)
+    silence_duration_ms: int = Field(500, ge=0, le=10_000)
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class Transcription(Body):
+    model: str | None = None  # a label: the listener stage transcribes
+    language: str | None = None
+    prompt: str | None = Field(None, max_length=10_000)
+
+
+class AudioIn(Body):
+    format: Format = Format(rate=24000)
+    transcription: Transcription | None = None
+    turn_detection: ServerVad | None = None
+
+
+class AudioOut(Body):
+    format: Format = Format(rate=24000)
+    voice: Voice | None = None
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+
+
+class AudioSettings(Body):
+    input: AudioIn = AudioIn()
+    output: AudioOut = AudioOut()
+
+
+class Function(grammar.Function):
+    type: Literal["function"] = "function"
+
+
+class ChosenFunction(grammar.Named):
+    type: Literal["function"]
+
+
+class Settings(Body):
+    type: Literal["realtime"] = "realtime"
+    model: str | None = None
+    instructions: str = ""
+    output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1, max_length=2)
+    audio: AudioSettings = AudioSettings()
+    tools: list[Function] = Field(default=[], max_length=512)
+    tool_choice: Literal["none", "auto", "required"] | Annotated[ChosenFunction, Field(discriminator="type")] = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | Literal["inf"] = "inf"
+    truncation: Literal["auto", "disabled"] = "auto"
+    sampling: dict[str, Any] = Field(default={}, max_length=64)  # ours: chat's sampling keys
+
+    @property
+    def speaks(self) -> bool:
+        return "audio" in self.output_modalities
+
+    def updated(self, changes: Mapping[str, Any], where: str) -> Self:
+        """Null resets a key to its default."""
+        return validated(type(self), _merged(self.model_dump(), changes), where)
+
+    def wire(self) -> dict[str, Any]:
+        shown = self.model_dump(exclude_none=True, exclude={"tools": {"__all__": {"strict"}}})
+        if not self.sampling:
+            del shown["sampling"]
+        shown["audio"]["input"] = {"transcription": None, "turn_detection": None} | shown["audio"]["input"]
+        return shown
+
+    def offered_tools(self) -> list[grammar.Tool]:
+        """In chat's shape, so that the model is told of them in the same words."""
+        if self.tool_choice not in ("none", "auto") and not self.tools:
+            raise ApiError("tool_choice asks for a call, but there are no tools", "tool_choice")
+        functions = [tool.model_dump(exclude={"type"}, exclude_defaults=True) for tool in self.tools]
+        tools = [grammar.Tool(type="function", function=grammar.Function(**function)) for function in functions]
+        return [] if self.tool_choice == "none" else tools
+
+    def tools_grammar(self, max_depth: int, said: str | None = None) -> str:
+        """With `said`, the reply is that text and then calls."""
+        choice: grammar.ToolChoice
+        if isinstance(self.tool_choice, ChosenFunction):
+            choice = grammar.NamedTool(type="function", function=grammar.Named(name=self.tool_choice.name))
+        else:
+            choice = self.tool_choice if said is None else "required"
+        tools = self.offered_tools()
+        return grammar.tools_grammar(tools, choice, self.parallel_tool_calls, None, max_depth, said or "")
+
+
+def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    inner = {key: _merged(old[key], new[key]) for key in _SECTIONS if key in old and isinstance(new.get(key), dict)}
+    return {**old, **new, **inner}

@@ -1,0 +1,138 @@
+"""A conversation's use of the stages. Its flows share one affinity, so they find their prefix where they left it."""
+
+import asyncio
+import contextlib
+import itertools
+import uuid
+from collections.abc import Collection, Coroutine, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from omnistage.cluster.api.errors import check_model
+from omnistage.cluster.api.realtime.conversation import prompt_of
+from omnistage.cluster.api.realtime.items import Item, Sound
+from omnistage.cluster.api.realtime.settings import Settings, Transcription
+from omnistage.cluster.dispatcher import Dispatcher, own_voice, terminal
+from omnistage.cluster.flow import Flow
+from omnistage.cluster.query import Query
+from omnistage.stages.errors import InputError, StageError
+from omnistage.stages.graph import REQUEST
+from omnistage.stages.options import Sampling, TalkerSampling, parse_options
+from omnistage.stages.routing import route
+
+_OPENAI_MODELS = ("gpt-realtime", "gpt-4o-realtime", "gpt-4o-mini-realtime")
+
+
+class Stages:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher, self.graph, self.limits = dispatcher, dispatcher.service.graph, dispatcher.service.limits
+        self._id, self._numbers = uuid.uuid4().hex, itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._prefills: list[asyncio.Task[None]] = []
+        readers = [s for s in self.graph.stages if any(b.source == f"{REQUEST}:messages" for b in s.inputs)]
+        self._llms = [stage.id for stage in readers]
+        kinds = {name: port.kind for name, port in self.graph.ports().items()}
+        self._hears = not any(kinds.get(b.source) == "text" for stage in readers for b in stage.inputs)
+
+    @property
+    def speaks(self) -> bool:
+        ports = self.graph.ports()
+        return any(ports[name].kind == "audio" for name in self.graph.terminals)
+
+    @property
+    def is_stopping(self) -> bool:
+        return any(link.draining for stage in self._llms for link in self.dispatcher.links.of(stage))
+
+    def context(self) -> int:
+        """In tokens, or 0 where the runner does not say."""
+        return min((self.dispatcher.declaration(stage).max_length for stage in self._llms), default=0)
+
+    def check_model(self, name: str | None) -> None:
+        check_model(name, self.dispatcher.service.model_name, _OPENAI_MODELS)
+
+    def check(self, settings: Settings, before: Settings) -> None:
+        """Refuses now what would fail each response."""
+        self.check_model(settings.model)
+        if settings.speaks:
+            terminal(self.graph, "audio")
+        if settings.audio.input.transcription:
+            terminal(self.graph, "segments")
+        if (voice := settings.audio.output.voice) and voice != before.audio.output.voice and self.speaks:
+            own_voice(voice, self.dispatcher.voices())
+        if settings.offered_tools():
+            settings.tools_grammar(self.limits.max_schema_depth)
+        if (length := len(settings.instructions)) > (most := self.limits.max_prompt_chars):
+            raise InputError(f"the instructions have {length} characters, and max_prompt_chars is {most}")
+        if "max_tokens" in settings.sampling:
+            raise InputError("sampling.max_tokens is not supported; set max_output_tokens")
+        parse_options(Sampling, settings.sampling)
+        parse_options(TalkerSampling, settings.sampling)
+
+    def check_takes(self, medium: str) -> None:
+        route(self.graph, [f"{REQUEST}:messages", f"{REQUEST}:{medium}"], Query(messages=[]).wanted(self.graph))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A task that ends with the conversation."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def ask(self, query: Query) -> Flow:
+        return self._start(query.fields(), query.wanted(self.graph))
+
+    async def hear(self, sound: Sound, options: Transcription | None) -> None:
+        """Once, however many wait for it; but a failure is tried again by the next to ask."""
+        if sound.transcript is None:
+            if sound.hearing is None or sound.hearing.done():
+                sound.hearing = self.spawn(self._transcribe(sound, options or Transcription()))
+            await asyncio.shield(sound.hearing)
+
+    async def query(self, items: Sequence[Item], settings: Settings) -> Query:
+        for sound in () if self._hears else (sound for item in items for sound in item.sounds):
+            await self.hear(sound, settings.audio.input.transcription)
+        query = prompt_of(settings.instructions, items, self._hears)
+        if not query.messages:
+            raise InputError("there is nothing to answer: the conversation is empty, and has no instructions")
+        tools = [tool.model_dump(exclude_unset=True) for tool in settings.offered_tools()]
+        return replace(query, llm={"tools": tools} if tools else {})
+
+    def prefill(self, items: Sequence[Item], settings: Settings) -> None:
+        """Fills the stages' caches for a response that may follow."""
+        self._prefills = [task for task in self._prefills if not task.done()]
+        if len(self._prefills) > 1:
+            self._prefills.pop().cancel()  # it had not begun, and this one covers it
+        self._prefills.append(self.spawn(self._prefill(list(self._prefills), items, settings)))
+
+    def drop_prefill(self, item: Item) -> None:
+        """Of an item that turned out not to be the turn."""
+        for task in (*self._prefills[-1:], *(sound.hearing for sound in item.sounds)):
+            if task:
+                task.cancel()
+
+    async def prefilled(self) -> None:
+        """Work that is under way is not cached yet, so going ahead would do it twice."""
+        if self._prefills:
+            await asyncio.wait(self._prefills)
+
+    async def _prefill(self, earlier: list[asyncio.Task[None]], items: Sequence[Item], settings: Settings) -> None:
+        with contextlib.suppress(InputError, StageError):  # the response meets the same fault, and reports it
+            query = await self.query(items, settings)
+            if earlier:
+                await asyncio.wait(earlier)
+            with self.ask(replace(query, sampling={"max_tokens": 0})) as flow:
+                async for _ in flow:
+                    pass
+
+    async def _transcribe(self, sound: Sound, options: Transcription) -> None:
+        asked = {"language": options.language, "transcript_hint": options.prompt}
+        fields = {"audio": [sound.recording], "style": {key: value for key, value in asked.items() if value}}
+        with self._start(fields, [terminal(self.graph, "segments")]) as flow:
+            sound.transcript = "".join([heard.text async for _, heard in flow]).strip()
+
+    def _start(self, fields: Mapping[str, Any], wanted: Collection[str]) -> Flow:
+        id = f"{self._id}-{next(self._numbers)}"
+        return self.dispatcher.start(fields, wanted, id=id, affinity=self._id.encode())
