@@ -27,20 +27,23 @@ def look_up(model: str, overrides: Mapping[str, Any]) -> ModelFacts:
         family = family_of(config.get("model_type", ""))
     except ConfigError as error:
         raise ConfigError(f"{model}: {error}") from None
-    graph = load_graph(GRAPHS / f"{family.graph}.json")
-    absent = [
-        s.id for s in graph.stages if s.runner in ENCODER_RUNNERS and ENCODER_RUNNERS[s.runner] not in family.encoders
-    ]
+    name, modalities = family.graph, frozenset[str](family.encoders)
+    # Some checkpoints of a family that hears have no sound encoder, and need the listener's words.
+    if name == "vision_audio_language" and not (config.get("audio_config") or config.get("sound_config")):
+        name, modalities = "vision_language", modalities - {"audio"}
+    graph = load_graph(GRAPHS / f"{name}.json")
+    absent = [s.id for s in graph.stages if s.runner in ENCODER_RUNNERS and ENCODER_RUNNERS[s.runner] not in modalities]
     if config.get("enable_audio_output") is False:
         absent.append("talker")
-    return ModelFacts(config["model_type"], graph.without(absent), family.opt_in, frozenset(family.encoders))
+    return ModelFacts(config["model_type"], graph.without(absent), family.opt_in, modalities)
 
 
 def supported_models() -> list[tuple[str, str, str, str]]:
     """For each family: its name, its model types, what it takes, and what it was checked against."""
     from omnistage.stages.families import families
 
-    return [
-        (family.name, ", ".join(family.model_types), ", ".join(["text", *family.encoders]), family.checked_against)
-        for family in families()
-    ]
+    rows = []
+    for family in families():
+        takes = ["text", *family.encoders, *["video"] * ("image" in family.encoders)]
+        rows.append((family.name, ", ".join(family.model_types), ", ".join(takes), family.checked_against))
+    return rows

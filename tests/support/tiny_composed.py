@@ -96,7 +96,7 @@ class KeyeTower(nn.Module):
 
 
 def keye(folder):
-    """Qwen2.5-VL's positions around Qwen3's layers."""
+    """Qwen2.5-VL's positions around Qwen3's attention."""
     write_tokenizer(folder, VOCABULARY, CONTROLS, ROLES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     vision = TOWER | {"image_size": 84, "patch_size": 14, "spatial_merge_size": 2, "tokens_per_second": 2}
@@ -107,7 +107,8 @@ def keye(folder):
         config = transformers.Qwen2_5_VLConfig(text_config=decoder(True), vision_config=unused, **MEDIA_IDS)
         model = transformers.Qwen2_5_VLForConditionalGeneration(config)
         text = transformers.Qwen3Config(**decoder(head_dim=16), attn_implementation="sdpa")
-        model.model.language_model.layers = nn.ModuleList(qwen3.Qwen3DecoderLayer(text, index) for index in range(2))
+        for index, layer in enumerate(model.model.language_model.layers):
+            layer.self_attn = qwen3.Qwen3Attention(text, index)
         model.model.visual = KeyeTower(vision)
         return model
 

@@ -241,6 +241,10 @@ def ovis(folder):
         **ids_of(tokenizer, *(name.removesuffix("_token") for name in names)),
     )
     model = saved(transformers.Ovis2_5ForConditionalGeneration, config, folder)
+    # transformers leaves the rows in the order of their windows. The publisher's code puts them back.
+    in_order = []
+    model.model.vision_tower.post_layernorm.register_forward_pre_hook(lambda _, rows: in_order.append(rows))
+    model.model.multi_modal_projector.register_forward_pre_hook(lambda *_: in_order.pop())
     model.placeholders = {"image": "<|image_pad|>\n", "video": "<|video_pad|>\n"}
     return model
 

@@ -1,0 +1,69 @@
+"""dots.ocr: a tower with RMS norms and gated MLPs, into Qwen2. transformers has no model of it."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.family import Family, output_head
+from omnistage.stages.families.packed_vit import Block, chain, linear, merger, rms_norm, rotary_attention, run_blocks
+from omnistage.stages.families.qwen_vision import QwenVision
+from omnistage.stages.families.text import describe_text_model
+from omnistage.stages.llm.model import Layout
+
+
+def _text_config(checkpoint: Checkpoint) -> Any:
+    return transformers.Qwen2Config.from_dict(checkpoint.settings | {"model_type": "qwen2"})
+
+
+class DotsVision(QwenVision):
+    def load_tower(self, checkpoint: Checkpoint) -> Any:
+        settings, weights = checkpoint.settings, checkpoint.weights.under("vision_tower.")
+        vision = SimpleNamespace(**settings["vision_config"])
+        width, eps, side = vision.embed_dim, vision.rms_norm_eps, vision.patch_size
+        embedding = weights.under("patch_embed.patchifier.")
+        self._embed = chain(linear(embedding, "proj", width, 3, side, side), rms_norm(embedding, "norm", width, eps))
+        self._blocks = [self._block(weights.under(f"blocks.{n}."), vision) for n in range(vision.num_hidden_layers)]
+        names = "merger.ln_q", "merger.mlp.0", "merger.mlp.2"
+        self._merge = merger(weights, names, width, vision.spatial_merge_size, vision.hidden_size, 1e-6)
+        if vision.post_norm:
+            self._merge = chain(rms_norm(weights, "post_trunk_norm", width, eps), self._merge)
+        text = _text_config(checkpoint)
+        return SimpleNamespace(vision_config=vision, text_config=text, image_token_id=settings["image_token_id"])
+
+    def run_tower(self, patches: Tensor, grid: Tensor) -> Tensor:
+        x, vision = self._embed(patches), self._vision
+        attend = rotary_attention(self.kernels, x, vision.num_attention_heads, grid, vision.spatial_merge_size)
+        return self._merge(run_blocks(self._blocks, x, attend))[:, None]
+
+    def _prepared(self, pixels: Tensor) -> Prepared:
+        return replace(super()._prepared(pixels), positions=None)
+
+    def _block(self, weights: Weights, vision: Any) -> Block:
+        width, inner, bias = vision.embed_dim, vision.intermediate_size, vision.use_bias
+        first, second = (rms_norm(weights, name, width, vision.rms_norm_eps) for name in ("norm1", "norm2"))
+        gate_up = linear(weights, ["mlp.fc1", "mlp.fc3"], inner, width, bias=bias)
+        return Block(
+            chain(first, linear(weights, "attn.qkv", 3 * width, width, bias=bias)),
+            linear(weights, "attn.proj", width, width, bias=bias),
+            chain(second, gate_up, self.kernels.gated_silu, linear(weights, "mlp.fc2", width, inner, bias=bias)),
+        )
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    config, weights = _text_config(checkpoint), checkpoint.weights
+    return Layout(describe_text_model(config), weights.under("model."), output_head(weights, config))
+
+
+FAMILY = Family(
+    name="dots.ocr",
+    model_types=("dots_ocr",),
+    checked_against="transformers' Qwen2 and dots3 tower, on a tiny random checkpoint; never run on real weights",
+    layout=layout,
+    encoders={"image": DotsVision},
+    placeholders={"image": "<|img|><|imgpad|><|endofimg|>"},
+)
