@@ -32,6 +32,8 @@ PROCESSORS = {
     "qwen2_5_omni": ("Qwen2_5Omni", "Qwen2VL", "Qwen2VL"),
     "qwen3_omni_moe": ("Qwen3OmniMoe", "Qwen2VL", "Qwen2VL"),
 }
+WRITERS = tiny_processed.WRITERS | tiny_composed.WRITERS
+SEEING = [*(name.replace("omni_moe", "omni") for name in PROCESSORS), *WRITERS]
 _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
 
 
@@ -39,7 +41,7 @@ _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-tiny-")
 def checkpoint(name):
     """A tiny checkpoint's folder, and the transformers model in it."""
     folder = Path(_SCRATCH.name) / name
-    if write := (tiny_processed.WRITERS | tiny_composed.WRITERS).get(name):
+    if write := WRITERS.get(name):
         folder.mkdir()
         return folder, write(folder)
     return folder, tiny.save(getattr(tiny, name), folder)

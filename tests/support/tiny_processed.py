@@ -58,6 +58,20 @@ def saved(model_type, config, folder):
     return model
 
 
+def smolvlm(folder):
+    tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer = own_tokenizer(folder, {"image": "<image>"}, tokens)
+    pictures = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    transformers.Idefics3Processor(pictures, tokenizer, image_seq_len=16).save_pretrained(folder)
+    config = transformers.Idefics3Config(
+        text_config=decoder(model_type="llama", pad_token_id=None),
+        vision_config=TOWER | {"image_size": 64, "patch_size": 8},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+    )
+    return saved(transformers.Idefics3ForConditionalGeneration, config, folder)
+
+
 def ernie(folder):
     names = {
         f"{kind}{part}_token": f"<|{kind.upper()}{part.upper() or '_PLACEHOLDER'}|>"
@@ -249,4 +263,6 @@ def ovis(folder):
     return model
 
 
-WRITERS = {write.__name__: write for write in (ernie, phi4, gemma4, gemma4_moe, gemma4_unified, nemotron, ovis)}
+WRITERS = {
+    write.__name__: write for write in (smolvlm, ernie, phi4, gemma4, gemma4_moe, gemma4_unified, nemotron, ovis)
+}
