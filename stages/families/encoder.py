@@ -45,18 +45,16 @@ class Prepared:
     ids: np.ndarray
     positions: np.ndarray | None = None  # [3, ids]; None counts like text
     seconds: float = 0
-    is_row: np.ndarray | None = None  # [ids]; None means those that are the placeholder
     caption: str = ""  # words before a frame that stands as a picture
 
     def between(self, before: Sequence[int], after: Sequence[int]) -> Self:
         """With these tokens around it, which count like text."""
         ids = np.array([*before, *self.ids.tolist(), *after])
-        is_row = None if self.is_row is None else np.pad(self.is_row, (len(before), len(after)))
         if self.positions is None:
-            return replace(self, ids=ids, is_row=is_row)
+            return replace(self, ids=ids)
         own = self.positions + len(before)
         head, tail = (np.tile(np.arange(len(text)), (3, 1)) for text in (before, after))
-        return replace(self, ids=ids, is_row=is_row, positions=np.concatenate([head, own, own.max() + 1 + tail], 1))
+        return replace(self, ids=ids, positions=np.concatenate([head, own, own.max() + 1 + tail], 1))
 
 
 class Encoder(ABC):
@@ -109,10 +107,7 @@ class Encoder(ABC):
         self._rows = torch.empty(shape, dtype=self.dtype, pin_memory=self.device.type == "cuda")
 
     def rows(self, item: Prepared) -> int:
-        return int(self._is_row(item).sum())
-
-    def _is_row(self, item: Prepared) -> np.ndarray:
-        return item.ids == self.placeholder if item.is_row is None else item.is_row
+        return int((item.ids == self.placeholder).sum())
 
     def joined(self, items: Sequence[Prepared], name: str, dim: int = 0) -> Tensor:
         return torch.cat([item.inputs[name].to(self.device, non_blocking=True) for item in items], dim)
@@ -124,7 +119,7 @@ class Encoder(ABC):
         pieces = []
         for item, key, embeds in zip(items, keys, rows.split(counts)):
             positions = np.tile(np.arange(len(item.ids)), (3, 1)) if item.positions is None else item.positions
-            is_row = self._is_row(item)
+            is_row = item.ids == self.placeholder
             pieces.append(
                 Piece(self.placeholder, item.ids, is_row, positions, embeds.clone(), key, caption=item.caption)
             )

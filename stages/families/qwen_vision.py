@@ -43,12 +43,15 @@ class QwenVision(VisionEncoder):
             self._tower = WindowedTower(self._tower, self.kernels, self.cuda_graphs)
         return config
 
+    def load_processor(self, checkpoint: Checkpoint) -> Any:
+        return getattr(transformers, self.processor_name).from_pretrained(checkpoint.folder)
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._config = config = self.load_tower(checkpoint)
         self._vision = vision = config.vision_config
         self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
-        self._processor = getattr(transformers, self.processor_name).from_pretrained(checkpoint.folder)
+        self._processor = self.load_processor(checkpoint)
         # A medium may take at most half of the context, so that the checkpoint's limit never fills it.
         self._half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2
         allowed = (self.max_pixels or 0) * self.frames_counted or self._processor.size["longest_edge"]

@@ -44,9 +44,10 @@ def attend_packed_flash(queries: Tensor, keys: Tensor, values: Tensor, bounds: T
     from torch.nn.attention.varlen import varlen_attn
 
     dim = queries.shape[2]
-    if padding := -dim % 8:
-        padded = (F.pad(part, (0, padding)) for part in (queries * (1 + padding / dim) ** 0.5, keys, values))
-        return attend_packed_flash(*padded, bounds=bounds, longest=longest)[..., :dim]  # type: ignore[misc]
+    if dim % 8:
+        queries, keys, values = (F.pad(part, (0, -dim % 8)) for part in (queries, keys, values))
+        padded: Any = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, scale=dim**-0.5)
+        return padded[..., :dim]
     seen: Any = varlen_attn(queries, keys, values, bounds, bounds, longest, longest)
     return seen
 
@@ -142,7 +143,7 @@ def _tiling(longest: int, dim: int, element_size: int) -> tuple[int, int, int, i
     """A program's queries, its keys at a time, its warps and its pipeline's stages."""
     if element_size > 2 or dim > 128:
         return 32, 32, 4, 1
-    return (64, 64, 4, 1) if longest <= 128 else (128, 64, 4, 3)
+    return (64, 64, 4, 1) if longest <= 128 else (128, 64, 8, 3)
 
 
 def attend_packed_triton(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:

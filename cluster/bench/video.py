@@ -1,0 +1,52 @@
+"""The first token about a 16-frame clip. The server's `video_pruning_rate` decides how many of its tokens stay."""
+
+import base64
+import io
+import time
+from statistics import median
+
+from PIL import Image
+
+from omnistage.cluster.bench.workloads import VL_PROMPT, Figures, Say, _body, _load, jpeg, text
+from omnistage.stages.chunks import Video
+from omnistage.stages.media.video import sample_clip
+from omnistage.stages.options import Limits
+
+_FRAMES, _SIDE = 16, 448  # 8 steps of 256 tokens
+_REPLY, _RUNS = 8, 7
+
+
+def clip() -> bytes:
+    """A square that crosses a background of its own. It is an animated PNG, so that the benchmark needs no FFmpeg."""
+    background = Image.open(io.BytesIO(jpeg())).resize((_SIDE, _SIDE))
+    frames = [background.copy() for _ in range(_FRAMES)]
+    for index, frame in enumerate(frames):
+        frame.paste("red", (24 * index, 192, 24 * index + 64, 256))
+    frames[0].save(file := io.BytesIO(), "PNG", save_all=True, append_images=frames[1:], duration=500)
+    return file.getvalue()
+
+
+def _video_body() -> bytes:
+    video = {"url": f"data:image/apng;base64,{base64.b64encode(clip()).decode()}", "num_frames": _FRAMES}
+    content = [
+        {"type": "video_url", "video_url": video | {"detail": "high"}},
+        {"type": "text", "text": text(VL_PROMPT)},
+    ]
+    return _body(content, max_tokens=_REPLY, temperature=0)
+
+
+def _decoding_seconds(data: bytes) -> float:
+    began = time.perf_counter()
+    list(sample_clip(Video(data, num_frames=_FRAMES), 2, _FRAMES, Limits()).frames)
+    return time.perf_counter() - began
+
+
+def measure_video(url: str, streams: int, say: Say) -> Figures:
+    _load(url, _video_body, _REPLY, 1, 3)  # warms up
+    say("Timing one stream")
+    alone, _ = _load(url, _video_body, _REPLY, 1, _RUNS)
+    return {
+        "video_prompt_tokens": alone[0].prompt_tokens,
+        "video_first_token_ms": 1000 * median(trace.first_token for trace in alone),
+        "video_decoding_ms": 1000 * median(_decoding_seconds(clip()) for _ in range(_RUNS)),  # a part of the above
+    }
