@@ -8,6 +8,7 @@ import numpy as np
 
 from omnistage.stages.chunks import Medium
 from omnistage.stages.families.encoder import Encoder, Prepared
+from omnistage.stages.media.recording import Recording
 from omnistage.stages.media.sound import decode_sound
 
 RATE = 16_000
@@ -21,7 +22,8 @@ class SoundEncoder(Encoder):
     def preprocess_sound(self, samples: np.ndarray) -> Prepared: ...
 
     def preprocess(self, medium: Medium) -> Iterator[Prepared]:
-        samples = decode_sound(medium.data, RATE, self.context.limits)
+        limits = self.context.limits
+        samples = medium.samples(RATE) if isinstance(medium, Recording) else decode_sound(medium.data, RATE, limits)
         for part in np.split(samples, range(self.longest, len(samples), self.longest)) if self.longest else [samples]:
             item = self.preprocess_sound(np.pad(part, (0, max(0, _SHORTEST - len(part)))))
             yield replace(item, seconds=len(part) / RATE)

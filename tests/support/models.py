@@ -19,6 +19,7 @@ from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
 from support import tiny, tiny_composed, tiny_processed
+from support.clips import Film
 from support.harness import run_all
 
 PROCESSORS = {
@@ -106,63 +107,71 @@ class Question:
     sounds: tuple = ()
     history: tuple = ()  # earlier (role, text) turns
     detail: str = "high"
+    film: Film | None = None
 
     @property
     def messages(self):
-        media = [{"type": "image"}] * len(self.pictures) + [{"type": "audio"}] * len(self.sounds)
+        media = [{"type": "image"}] * len(self.pictures) + (self.film.parts if self.film else [])
+        media += [{"type": "audio"}] * len(self.sounds)
         earlier = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in self.history]
         return [*earlier, {"role": "user", "content": [*media, {"type": "text", "text": self.text}]}]
+
+    @property
+    def heard(self):
+        return [self.film.sound, *self.sounds] if self.film and self.film.sound is not None else list(self.sounds)
+
+    def media(self, kind):
+        """The inputs of the stage that encodes this kind."""
+        if kind == "audio":
+            given = {"audio": [Medium(wav(sound)) for sound in self.heard]}
+        else:
+            given = {"image": [Medium(png(picture), self.detail) for picture in self.pictures]}
+            given["video"] = self.film and [self.film.medium]
+        return {name: own for name, own in given.items() if own}
 
 
 def encode(context, questions):
     """Each question's backbone inputs, with the media of all encoded together."""
     inputs = [{"prompt": question.messages} for question in questions]
-    media = {
-        "image": [[Medium(png(picture), question.detail) for picture in question.pictures] for question in questions],
-        "audio": [[Medium(wav(sound)) for sound in question.sounds] for question in questions],
-    }
     for kind, runner in (("image", VisionRunner), ("audio", AudioRunner)):
-        if having := [index for index, own in enumerate(media[kind]) if own]:
-            results = run_all(runner(context), [({kind: media[kind][index]}, ["embeds"]) for index in having])
+        if having := {index: own for index, question in enumerate(questions) if (own := question.media(kind))}:
+            results = run_all(runner(context), [(own, ["embeds"]) for own in having.values()])
             for index, result in zip(having, results):
                 assert not isinstance(result, Exception), result
                 [inputs[index][kind]] = result["embeds"]
     return inputs
 
 
-def processed(folder, model, question):
-    """What transformers' own processor makes of a question."""
+def processor_of(folder, model):
     if (folder / "processor_config.json").exists():
-        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        messages = question.messages
-        if placeholders := getattr(model, "placeholders", None):
-            for message in messages:
-                message["content"] = "".join(
-                    part.get("text", placeholders.get(part["type"])) for part in message["content"]
-                )
-        text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        media = {"images": list(question.pictures), "audio": list(question.sounds)}
-        return processor(text=[text], return_tensors="pt", **{kind: own for kind, own in media.items() if own})
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     names = {
         "image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_pad|>",
         "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>",
         "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>",
     }  # fmt: skip
     processor_name, pictures_name, video_name = PROCESSORS[model.config.model_type]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
     parts = {
-        "tokenizer": tokenizer,
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names),
         "image_processor": getattr(transformers, f"{pictures_name}ImageProcessor").from_pretrained(folder),
-        "video_processor": getattr(transformers, f"{video_name}VideoProcessor")(),
+        "video_processor": getattr(transformers, f"{video_name}VideoProcessor").from_pretrained(folder),
     }
-    options = {"images": list(question.pictures) or None}
     if "Omni" in processor_name:
         parts["feature_extractor"] = transformers.WhisperFeatureExtractor.from_pretrained(folder)
-        options["audio"] = list(question.sounds) or None
     if processor_name == "InternVL":
         parts["image_seq_length"] = model.config.image_seq_length
-    processor = getattr(transformers, f"{processor_name}Processor")(**parts)
-    text = tokenizer.apply_chat_template(question.messages, add_generation_prompt=True, tokenize=False)
+    return getattr(transformers, f"{processor_name}Processor")(**parts)
+
+
+def processed(folder, model, question):
+    """What transformers' own processor makes of a question."""
+    processor, messages = processor_of(folder, model), question.messages
+    if placeholders := getattr(model, "placeholders", None):
+        for message in messages:
+            message["content"] = "".join(placeholders.get(part["type"]) or part["text"] for part in message["content"])
+    text = processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    media = {"images": list(question.pictures), "audio": question.heard}
+    options = {kind: own for kind, own in media.items() if own} | (question.film.options if question.film else {})
     return processor(text=[text], return_tensors="pt", **options)
 
 
