@@ -22,6 +22,7 @@ class Speech(Sequence):
         self, opening: Opening, policy: Policy, predictor_policy: Policy, listener: Callable[[list[int]], None]
     ) -> None:
         super().__init__(opening.positions)
+        self.identities = opening.identities
         self.policy, self.predictor_policy, self.listener = policy, predictor_policy, listener
         self.inputs = [opening.inputs]  # all are kept, to recompute after pre-emption
         self.text: deque[Tensor] = deque()

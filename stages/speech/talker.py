@@ -1,5 +1,6 @@
 """What a family's talker must tell the speech engine."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import PromptIds
+from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.sampler import Policy
 
@@ -22,6 +24,17 @@ class Opening:
     inputs: Tensor  # [positions, hidden], on the device
     positions: np.ndarray
     seen: set[int] = field(default_factory=set)  # codes that the repetition penalty starts with
+    identities: list[int] = field(default_factory=list)  # of its first positions, for the prefix cache
+
+
+def identities_of(prompt: PromptIds, sources: np.ndarray) -> list[int]:
+    """For positions made from the thinker's rows at `sources`. A row depends on all of the prompt before it."""
+    digest, identities = hashlib.shake_128(), list[int]()
+    if prompt.identities is not None:
+        for part in np.split(prompt.identities, sources[PAGE - 1 :: PAGE] + 1)[:-1]:
+            digest.update(part.tobytes())
+            identities += np.frombuffer(digest.digest(8 * PAGE), np.int64).tolist()
+    return identities
 
 
 class Talker(ABC):
