@@ -1,5 +1,6 @@
-"""`qwen3_omni.code2wav`: frames in, sound out, in chunks that start short and grow."""
+"""`qwen3_omni.code2wav`: frames in, sound out, in chunks that are short only while the player needs them soon."""
 
+import bisect
 import functools
 import time
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContex
 from omnistage.stages.speech.code2wav import Code2Wav
 
 _CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
+_STREAMS_FOR_CHUNK = (16, 96)  # past these, a first chunk is of the next size
+_MARGIN_S = 0.4  # a player with more than this left waits for a chunk of the largest size
 _FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left
 _STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
@@ -31,11 +34,6 @@ class _Stream:
     state: Tensor
     decoded: int = 0
     dry_at: float = 0  # when a player that started at the first chunk will run out
-
-    @property
-    def chunk(self) -> int:
-        """At most half of what the player has been given, which leaves time to make it."""
-        return max(frames for frames in _CHUNK_FRAMES if frames <= max(_CHUNK_FRAMES[0], self.decoded // 2))
 
 
 class Code2WavRunner(Runner):
@@ -73,18 +71,22 @@ class Code2WavRunner(Runner):
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool:
         """Decodes one chunk of the stream whose player runs dry first, and of others with chunks as long."""
-        ready = []
+        # The more streams there are, the more a frame's arrival varies, and so the more a player must start with.
+        first = _CHUNK_FRAMES[bisect.bisect_left(_STREAMS_FOR_CHUNK, len(jobs))]
+        soon, ready = time.monotonic() + _MARGIN_S, dict[Job, int]()
         for job in jobs:
             codes, stream = job.inputs["codes"], job.state
             waiting = len(codes.chunks) - stream.decoded
-            if waiting >= stream.chunk or (waiting and codes.ended):
-                ready.append(job)
-            elif codes.ended:
+            wanted = first if not stream.decoded else _CHUNK_FRAMES[0 if stream.dry_at < soon else -1]
+            if codes.ended and not waiting:
                 job.finish()
+            elif waiting >= wanted or codes.ended:
+                most = waiting if stream.decoded else first
+                ready[job] = max(frames for frames in _CHUNK_FRAMES if frames <= max(most, _CHUNK_FRAMES[0]))
         if ready:
-            ready.sort(key=lambda job: job.state.dry_at)
-            frames = ready[0].state.chunk
-            self._speak([job for job in ready if job.state.chunk == frames][: _STEP_FRAMES // frames], frames)
+            turns = sorted(ready, key=lambda job: job.state.dry_at)
+            frames = ready[turns[0]]
+            self._speak([job for job in turns if ready[job] == frames][: _STEP_FRAMES // frames], frames)
         return bool(ready)
 
     def _speak(self, jobs: list[Job], frames: int) -> None:

@@ -18,7 +18,7 @@ from omnistage.stages.options import TalkerSampling, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext, Stream
 from omnistage.stages.speech.engine import Speech, SpeechEngine
 
-_OPENINGS_PER_STEP = 6
+_OPENINGS_PER_STEP = 9
 
 
 @dataclass
