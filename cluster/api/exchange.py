@@ -9,13 +9,12 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from starlette.types import Receive
 
-from omnistage.cluster.api.errors import ApiError
+from omnistage.cluster.api.errors import ApiError, check_model
 from omnistage.cluster.api.pacing import backlogs
 from omnistage.cluster.deployment import ServerSettings
 from omnistage.cluster.dispatcher import Dispatcher
 from omnistage.cluster.flow import Flow
 from omnistage.cluster.query import Query, Reply, gather
-from omnistage.stages.errors import quoted
 
 SCOPE_KEY = "omnistage.exchange"
 Batch = tuple[int, list[Any]]  # a flow's index and its backlog, which is empty once: at the flow's end
@@ -34,10 +33,7 @@ class Exchange:
         self._tasks: list[asyncio.Task[None]] = []
 
     def check_model(self, name: str | None, aliases: tuple[str, ...] = ()) -> None:
-        """An alias also stands for its dated and larger editions."""
-        if name and name != self.model and not name.startswith(aliases):
-            message = f"model is {quoted(name)}, but this server has {self.model!r}"
-            raise ApiError(message, "model", 404, "model_not_found")
+        check_model(name, self.model, aliases)
 
     def check_choices(self, count: int) -> None:
         if count > self.limits.max_choices:

@@ -32,7 +32,7 @@ class Ingress:
         sys.setswitchinterval(0.0005)  # Serve's own thread and ours must not keep each other waiting
         self._reporter = Reporter()
         self._dispatcher = Dispatcher(service, self._reporter.records.append)
-        self._app = app = create_app(self._dispatcher, settings, api_key)
+        self._app = app = create_app(self._dispatcher, settings, api_key, self._reporter.conversations)
         app.add_api_route("/metrics", self._metrics, include_in_schema=False)
         app.add_middleware(_CountResponses, counter=lambda: self._reporter.responses)
         app.add_middleware(AwaitReceipts)

@@ -1,4 +1,4 @@
-"""The VL workload in transformers alone: no server, and the pictures prepared before the clock starts."""
+"""The workloads in transformers alone: no server, and the pictures prepared before the clock starts."""
 
 import io
 import time
@@ -10,7 +10,8 @@ import torch
 import transformers
 from PIL import Image
 
-from omnistage.cluster.bench.workloads import VL_PROMPT, VL_REPLY, Figures, jpeg, text
+from omnistage.cluster.bench.target import Figures
+from omnistage.cluster.bench.workloads import VL_PROMPT, VL_REPLY, jpeg, text
 
 
 class _Clock:
@@ -24,6 +25,25 @@ class _Clock:
 
     def end(self) -> None:
         del self.ticks[0]
+
+
+def _ticks(model: Any, inputs: Any, tokens: int) -> list[float]:
+    model.generate(**inputs, max_new_tokens=tokens, eos_token_id=None, do_sample=False, streamer=(clock := _Clock()))
+    return clock.ticks
+
+
+def _decode_step(runs: list[list[float]]) -> float:
+    return median((run[-1] - run[0]) / (len(run) - 1) for run in runs)
+
+
+@torch.inference_mode()
+def transformers_decode_rate(name: str, questions: list[str], tokens: int) -> float:
+    """Tokens a second for one stream, in float32 on the CPU."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chats = ([{"role": "user", "content": [{"type": "text", "text": question}]}] for question in questions)
+    prompts = (tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in chats)
+    return 1 / _decode_step([_ticks(model, prompt, tokens) for prompt in prompts])
 
 
 @torch.inference_mode()
@@ -45,14 +65,11 @@ def measure_transformers(folder: Path, streams: int, device: str) -> Figures:
     def ticks(batch: int) -> list[float]:
         pictures = [Image.open(io.BytesIO(jpeg())) for _ in range(batch)]
         inputs = processor(text=[prompt() for _ in pictures], images=pictures, return_tensors="pt").to(device)
-        model.generate(
-            **inputs, max_new_tokens=VL_REPLY, eos_token_id=None, do_sample=False, streamer=(clock := _Clock())
-        )
-        return clock.ticks
+        return _ticks(model, inputs, VL_REPLY)
 
     _, *alone = (ticks(1) for _ in range(4))  # the first warms up
     return {
-        "vl7b_decode_step_ms": 1000 * median((run[-1] - run[0]) / (len(run) - 1) for run in alone),
+        "vl7b_decode_step_ms": 1000 * _decode_step(alone),
         "vl7b_first_token_ms": 1000 * median(run[0] for run in alone),
         f"vl7b_tokens_per_s_{streams}": streams * len(together := ticks(streams)) / together[-1],
     }

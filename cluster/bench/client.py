@@ -1,12 +1,15 @@
 """Sends streamed chat requests, and notes when each part of a reply arrives."""
 
 import asyncio
-import json
+import base64
+import io
 import time
+import wave
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import aiohttp
+from pydantic_core import from_json
 
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.errors import StageError
@@ -27,7 +30,7 @@ class Trace:
 
     @property
     def decode_step(self) -> float:
-        return (self.last_token - self.first_token) / (self.tokens - 1)
+        return (self.last_token - self.first_token) / max(1, self.tokens - 1)
 
     @property
     def audio_length(self) -> float:
@@ -36,7 +39,8 @@ class Trace:
     @property
     def first_audio(self) -> float:
         received = 0.0
-        return next(arrival for arrival, length in self.audio if (received := received + length) >= _FIRST_AUDIO_S)
+        enough = (arrival for arrival, length in self.audio if (received := received + length) >= _FIRST_AUDIO_S)
+        return next(enough, self.end)
 
     @property
     def longest_stall(self) -> float:
@@ -47,42 +51,59 @@ class Trace:
         return longest
 
 
-async def run_streams(url: str, bodies: Sequence[bytes], streams: int) -> tuple[list[Trace], float]:
+async def run_streams(
+    url: str, bodies: Sequence[bytes], streams: int, api_key: str | None = None
+) -> tuple[list[Trace], float]:
     """Each of `streams` clients sends its next request when its last has ended. Also returns the time taken."""
     waiting, traces = list(reversed(bodies)), []
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=2**22) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=timeout, headers=headers, read_bufsize=2**22
+    ) as session:
 
         async def client() -> None:
             while waiting:
                 traces.append(await _send(session, url, waiting.pop()))
 
         began = time.perf_counter()
-        await asyncio.gather(*(client() for _ in range(streams)))
+        try:
+            await asyncio.gather(*(client() for _ in range(streams)))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise StageError(f"a request to {url} failed: {str(error) or 'it timed out'}") from None
         return traces, time.perf_counter() - began
 
 
 async def _send(session: aiohttp.ClientSession, url: str, body: bytes) -> Trace:
     trace, sent = Trace(), time.perf_counter()
-    headers = {"Content-Type": "application/json"}
-    async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
+    async with session.post(f"{url}/v1/chat/completions", data=body) as response:
         if response.status != 200:
             raise StageError(f"the server answered {response.status}: {await response.text()}")
         async for line in response.content:
-            if line.startswith(b"data: {"):
+            if line.startswith((b"data: {", b"data:{")):
                 trace.end = time.perf_counter() - sent
-                _note(trace, json.loads(line[6:]))
+                _note(trace, from_json(line[5:]))
     return trace
 
 
 def _note(trace: Trace, event: dict) -> None:
-    if "error" in event:
-        raise StageError(f"a stream failed: {event['error']['message']}")
+    if error := event.get("error"):
+        raise StageError(f"a stream failed: {error}")
     if usage := event.get("usage"):
         trace.prompt_tokens, trace.tokens = usage["prompt_tokens"], usage["completion_tokens"]
-    for choice in event["choices"]:
-        audio = choice["delta"].get("audio") or {}
-        if choice["delta"].get("content") or audio.get("transcript"):
+    for choice in event.get("choices") or ():
+        content, audio = choice["delta"].get("content"), choice["delta"].get("audio") or {}
+        if content and event.get("modality") == "audio":  # vLLM-Omni's form
+            trace.audio.append((trace.end, _seconds(content)))
+        elif content or audio.get("transcript"):
             trace.first_token, trace.last_token = trace.first_token or trace.end, trace.end
         if data := audio.get("data"):
-            trace.audio.append((trace.end, len(data.rstrip("=")) * 3 // 4 / 2 / SAMPLE_RATE))
+            trace.audio.append((trace.end, _seconds(data)))
+
+
+def _seconds(data: str) -> float:
+    """Of a base64 chunk that is a whole WAV file, or else 16-bit samples at 24 kHz."""
+    if not data.startswith("UklGR"):
+        return len(data.rstrip("=")) * 3 // 4 / 2 / SAMPLE_RATE
+    with wave.open(io.BytesIO(base64.b64decode(data))) as file:
+        return file.getnframes() / file.getframerate()

@@ -3,13 +3,14 @@
 import asyncio
 import base64
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from statistics import median
 from typing import Any
 
 import aiohttp
 import numpy as np
 
+from omnistage.cluster.bench.target import Figures, Target
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.errors import StageError
 from omnistage.stages.media.encoding import pcm16
@@ -33,10 +34,10 @@ _SESSION = {
 _random = np.random.default_rng(0)
 
 
-def measure_conversation(url: str, streams: int, say: Callable[[str], None]) -> dict[str, float]:
+def measure_conversation(target: Target) -> Figures:
     """One conversation at a time. A manual commit ends each turn, so there is no silence to subtract."""
-    say(f"Timing {_CONVERSATIONS} conversations of {TURNS} turns")
-    waits = [asyncio.run(_converse(url)) for _ in range(1 + _CONVERSATIONS)][1:]  # the first warms up
+    target.say(f"Timing {_CONVERSATIONS} conversations of {TURNS} turns")
+    waits = [asyncio.run(_converse(target.url)) for _ in range(1 + _CONVERSATIONS)][1:]  # the first warms up
     return {f"omni_turn_{turn}_first_audio_ms": 1000 * median(each[turn - 1] for each in waits) for turn in (1, TURNS)}
 
 

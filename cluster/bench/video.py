@@ -7,7 +7,8 @@ from statistics import median
 
 from PIL import Image
 
-from omnistage.cluster.bench.workloads import VL_PROMPT, Figures, Say, _body, _load, jpeg, text
+from omnistage.cluster.bench.target import Body, Figures, Target
+from omnistage.cluster.bench.workloads import VL_PROMPT, asking, jpeg, text
 from omnistage.stages.chunks import Video
 from omnistage.stages.media.video import sample_clip
 from omnistage.stages.options import Limits
@@ -26,13 +27,12 @@ def clip() -> bytes:
     return file.getvalue()
 
 
-def _video_body() -> bytes:
+def _video_body() -> Body:
     video = {"url": f"data:image/apng;base64,{base64.b64encode(clip()).decode()}", "num_frames": _FRAMES}
-    content = [
-        {"type": "video_url", "video_url": video | {"detail": "high"}},
-        {"type": "text", "text": text(VL_PROMPT)},
-    ]
-    return _body(content, max_tokens=_REPLY, temperature=0)
+    question = {"type": "text", "text": text(VL_PROMPT)}
+    return asking(
+        {"type": "video_url", "video_url": video | {"detail": "high"}}, question, max_tokens=_REPLY, temperature=0
+    )
 
 
 def _decoding_seconds(data: bytes) -> float:
@@ -41,12 +41,11 @@ def _decoding_seconds(data: bytes) -> float:
     return time.perf_counter() - began
 
 
-def measure_video(url: str, streams: int, say: Say) -> Figures:
-    _load(url, _video_body, _REPLY, 1, 3)  # warms up
-    say("Timing one stream")
-    alone, _ = _load(url, _video_body, _REPLY, 1, _RUNS)
+def measure_video(target: Target) -> Figures:
+    target.load(_video_body, 1, 3)  # warms up
+    alone = target.point(_video_body, 1, _RUNS)
     return {
-        "video_prompt_tokens": alone[0].prompt_tokens,
-        "video_first_token_ms": 1000 * median(trace.first_token for trace in alone),
+        "video_prompt_tokens": alone.traces[0].prompt_tokens,
+        "video_first_token_ms": alone.median("first_token_ms"),
         "video_decoding_ms": 1000 * median(_decoding_seconds(clip()) for _ in range(_RUNS)),  # a part of the above
     }

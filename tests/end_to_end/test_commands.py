@@ -81,5 +81,5 @@ def test_bench_reports_its_figures_beside_transformers(tmp_path):
     (tmp_path / "small.json").write_text(json.dumps(shape))
     done = run(*OMNISTAGE, "bench", "vl", "--shape", "small.json", "--streams", 2, "--json", "out.json", cwd=tmp_path)
     figures = json.loads((tmp_path / "out.json").read_text())["figures"]
-    assert len(figures["omnistage"]) == 3 and figures["omnistage"].keys() == figures["transformers"].keys()
+    assert len(figures["transformers"]) == 3 and figures["transformers"].keys() < figures["omnistage"].keys()
     assert all(name in done.stdout and value > 0 for name, value in figures["omnistage"].items())

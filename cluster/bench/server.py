@@ -1,0 +1,61 @@
+"""An `omnistage serve` for the benchmark's own use."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from omnistage.stages.errors import StageError
+
+MODEL_NAME = "bench"
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+
+    def wait_until_healthy(self) -> None:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError), direct.open(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(0.25)
+        raise StageError("the server did not start")
+
+    def memory_gb(self) -> float:
+        """Of all its processes, with shared pages counted once where the system can tell."""
+        root, total = psutil.Process(self.process.pid), 0
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+        return total / 1e9
+
+
+@contextlib.contextmanager
+def serving(deployment: dict[str, Any]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="omnistage-bench-") as folder:
+        file, log = Path(folder, "deployment.json"), Path(folder, "server.log")
+        file.write_text(json.dumps(deployment | {"served_model_name": MODEL_NAME}))
+        command = [sys.executable, "-m", "omnistage.cluster", "serve", str(file), "--port", str(port), "--api-key", ""]
+        with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+            try:
+                yield Server(f"http://127.0.0.1:{port}", process)
+            except StageError as error:
+                last_lines = "\n".join(log.read_text().splitlines()[-5:])
+                raise StageError(f"{error}. The server's last words:\n{last_lines}") from None
+            finally:
+                process.terminate()

@@ -1,0 +1,131 @@
+"""The benchmarks that start their own server."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omnistage.cluster.bench import growth
+from omnistage.cluster.bench.bare import bare_tokens_per_s
+from omnistage.cluster.bench.baseline import measure_transformers, transformers_decode_rate
+from omnistage.cluster.bench.conversation import measure_conversation
+from omnistage.cluster.bench.report import Report, own_setting
+from omnistage.cluster.bench.server import MODEL_NAME, Server, serving
+from omnistage.cluster.bench.stand_in import write_stand_in
+from omnistage.cluster.bench.target import Body, Target
+from omnistage.cluster.bench.video import measure_video
+from omnistage.cluster.bench.workloads import ROUNDS, asking, measure_omni, measure_vl, text_body
+from omnistage.cluster.blueprint import draw_up
+from omnistage.cluster.deployment import DEFAULT_MODEL
+from omnistage.configs import SHAPES
+from omnistage.stages.agreement import measure_agreement
+from omnistage.stages.errors import ConfigError, StageError
+from omnistage.stages.runner import StageContext
+
+Say = Callable[[str], None]
+_CPU_REPLY, _CPU_STREAMS = 128, 8
+
+
+def vl(shape: Path | None, streams: int, baseline: bool, say: Say) -> Report:
+    with _stand_in(shape, "qwen2.5-vl-7b.json") as (context, report):
+        with _checked_server(context, growth.LONGEST, {}, report, say) as (server, target):
+            ours = report.figures["omnistage"] = measure_vl(target, streams)
+            say("Timing the text alone")
+            served = target.curve[-1].tokens_per_s, target.load(text_body, streams, ROUNDS * streams).tokens_per_s
+            ours |= growth.measure_growth(target, server, streams)
+        say("Timing the bare engine")
+        for name, over_http, bare in zip(("vl7b", "vl7b_text"), served, bare_tokens_per_s(context, streams)):
+            ours |= {f"{name}_tokens_per_s_{streams}": over_http, f"{name}_http_share": over_http / bare}
+        if baseline:
+            say("Timing transformers")
+            report.figures["transformers"] = measure_transformers(Path(context.model), streams, context.device)
+    return report
+
+
+def omni(shape: Path | None, streams: int, say: Say) -> Report:
+    fewer_layers = {"thinker_config": {"text_config": {"num_hidden_layers": 4}}}  # so that float32 fits too
+    with (
+        _stand_in(shape, "qwen3-omni-30b-a3b.json") as (context, report),
+        _checked_server(context, 2048, {} if shape else fewer_layers, report, say) as (_, target),
+    ):
+        report.figures["omnistage"] = measure_conversation(target) | measure_omni(target, streams)
+    return report
+
+
+def video(shape: Path | None, say: Say) -> Report:
+    """Pruning is a setting of the server, so two start side by side, and each is timed while the other idles."""
+    with _stand_in(shape, "qwen2.5-vl-7b.json") as (context, report), contextlib.ExitStack() as stack:
+        thinker = {"max_model_len": 4096, "kv_cache_gb": 1}
+        deployment = {"model": context.model, "load_format": "dummy", "stages": {"thinker": thinker}}
+        servers = {rate: stack.enter_context(serving(deployment | {"video_pruning_rate": rate})) for rate in (0, 0.75)}
+        say("Starting the servers")
+        for server in servers.values():
+            server.wait_until_healthy()
+        for rate, server in servers.items():
+            report.figures[f"rate {rate}"] = measure_video(Target(server.url, MODEL_NAME, say, curve=report.curve))
+    return report
+
+
+def cpu(baseline: bool, say: Say) -> Report:
+    """The default pipeline, on its real weights."""
+    questions = (f"{number}. Tell me a long story about the sea." for number in range(1000))
+
+    def body() -> Body:
+        return asking({"type": "text", "text": next(questions)}, max_tokens=_CPU_REPLY, temperature=0)
+
+    draw_up(None).download()
+    say("Starting the server")
+    began = time.perf_counter()
+    with serving({"device": "cpu"}) as server:
+        server.wait_until_healthy()
+        ready, target = time.perf_counter() - began, Target(server.url, MODEL_NAME, say)
+        target.load(body, 1, 1)  # warms up
+        alone, together = target.point(body, 1, 3), target.point(body, _CPU_STREAMS, 2 * _CPU_STREAMS)
+        ours = {
+            "cpu_tokens_per_s_1": 1000 / alone.median("decode_step_ms"),
+            f"cpu_tokens_per_s_{_CPU_STREAMS}": together.tokens_per_s,
+            "cpu_ready_s": ready,
+            "cpu_memory_gb": server.memory_gb(),
+        }
+    report = Report(own_setting("CPU", weights=DEFAULT_MODEL), {"omnistage": ours}, target.curve)
+    if baseline:
+        say("Timing transformers")
+        rate = transformers_decode_rate(DEFAULT_MODEL, [next(questions) for _ in range(3)], _CPU_REPLY)
+        report.figures["transformers"] = {"cpu_tokens_per_s_1": rate}
+    return report
+
+
+@contextlib.contextmanager
+def _stand_in(shape: Path | None, real_shape: str) -> Iterator[tuple[StageContext, Report]]:
+    """A checkpoint of random weights, and a report to fill in."""
+    on_gpu = torch.cuda.is_available()
+    if not (on_gpu or shape):
+        raise ConfigError("the real-size benchmarks need a GPU, and there is none; --shape takes a smaller model")
+    device, dtype = ("cuda", "bfloat16") if on_gpu else ("cpu", "float32")
+    shape = shape or SHAPES / real_shape
+    setting = own_setting(torch.cuda.get_device_name() if on_gpu else "CPU", shape=shape.name, weights="random")
+    with tempfile.TemporaryDirectory(prefix="omnistage-bench-") as folder:
+        write_stand_in(Path(folder), shape)
+        context = StageContext(stage="thinker", model=folder, device=device, dtype=dtype, load_format="dummy")
+        yield context, Report(setting, {}, [])
+
+
+@contextlib.contextmanager
+def _checked_server(
+    context: StageContext, longest: int, check_overrides: dict[str, Any], report: Report, say: Say
+) -> Iterator[tuple[Server, Target]]:
+    stages = {"thinker": {"max_model_len": longest}}
+    with serving({"model": context.model, "load_format": "dummy", "stages": stages}) as server:
+        say("Checking the logits against the PyTorch definitions, while the server starts")
+        agreement = measure_agreement(replace(context, hf_overrides=check_overrides))
+        say(f"Error against float32: ours {agreement.ours:.2e}, PyTorch's bfloat16 {agreement.pytorch:.2e}")
+        if not agreement.holds:
+            raise StageError("the logits do not agree with the PyTorch definitions, so nothing was timed")
+        report.checks["logit_error"] = agreement._asdict()
+        server.wait_until_healthy()
+        yield server, Target(server.url, MODEL_NAME, say, curve=report.curve)
