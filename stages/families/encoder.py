@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
@@ -20,11 +20,12 @@ from omnistage.stages.families.clips import join_steps
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.media.pictures import decode_pictures
 from omnistage.stages.media.video import Clip, sample_clip
+from omnistage.stages.tensorrt.settings import EngineSettings
 
 LOW_DETAIL_PIXELS = 512 * 512
 
 
-class EncoderSettings(BaseModel):
+class EncoderSettings(EngineSettings):
     cache_mb: NonNegativeFloat = 512
     mm_encoder_attn_backend: Literal["auto", "sdpa", "flash", "triton", "eager"] = "auto"
     cuda_graphs: bool = True

@@ -1,7 +1,7 @@
 """What the Qwen audio towers share: Whisper's features, packed and attended in windows."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,11 @@ import transformers
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
-from omnistage.stages.chunks import Medium
-from omnistage.stages.families.encoder import Encoder, Prepared
-from omnistage.stages.media.recording import Recording
-from omnistage.stages.media.sound import decode_sound
-
-_RATE = 16_000
-_SHORTEST = _RATE // 10
+from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.sound_encoder import RATE, SoundEncoder
 
 
-class QwenAudio(Encoder):
+class QwenAudio(SoundEncoder):
     @abstractmethod
     def tower_type(self) -> Any: ...
 
@@ -39,18 +34,6 @@ class QwenAudio(Encoder):
         self._tower.config._attn_implementation = self.attention
         self.allocate(thinker.text_config, self.config.output_dim, thinker.text_config.max_position_embeddings)
 
-    def preprocess(self, medium: Medium) -> Iterator[Prepared]:
-        if isinstance(medium, Recording):
-            yield self._features(medium.samples(_RATE))
-        else:
-            yield self._features(decode_sound(medium.data, _RATE, self.context.limits))
-
-    def blank(self) -> Prepared:
-        return self._features(np.zeros(5 * _RATE, np.float32))
-
-    def count(self, item: Prepared) -> None:
-        self.metrics["encoder_audio_seconds_total"] += item.seconds
-
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         # Beside a longer sound, one shorter than a window would be padded, and so come out differently.
         if len(items) > 1 and any(item.inputs["frames"] < 2 * self.config.n_window for item in items):
@@ -58,11 +41,10 @@ class QwenAudio(Encoder):
         out = self._tower(self.joined(items, "features", 1), feature_lens=self.joined(items, "frames"))
         return out.last_hidden_state[:, None]
 
-    def _features(self, samples: np.ndarray) -> Prepared:
-        seconds, samples = len(samples) / _RATE, np.pad(samples, (0, max(0, _SHORTEST - len(samples))))
+    def preprocess_sound(self, samples: np.ndarray) -> Prepared:
         out = self._extractor(
             samples,
-            sampling_rate=_RATE,
+            sampling_rate=RATE,
             padding="max_length",
             max_length=len(samples) + self.padding(len(samples)),
             return_attention_mask=True,
@@ -70,4 +52,4 @@ class QwenAudio(Encoder):
         )
         frames = int(out.attention_mask.sum())
         inputs = {"features": out.input_features[0, :, :frames].to(self.dtype), "frames": torch.tensor([frames])}
-        return Prepared(inputs, np.full(self.rows_for(frames), self.placeholder), seconds=seconds)
+        return Prepared(inputs, np.full(self.rows_for(frames), self.placeholder))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from omnistage.stages.chunks import Piece, TrackFormat
 
@@ -19,12 +20,13 @@ def with_track(clip: Piece, sound: Piece, track: TrackFormat) -> Piece:
     # Where they take turns, the sound's marks share the positions of the template's marks around the clip.
     shared = bool(track.chunk)
     positions = np.concatenate([np.full((3, 1), -1), positions, np.full((3, 1), end)], 1) + (not shared)
+    heard = F.pad(sound.embeds, (0, 0, 0, clip.embeds.shape[1] - 1))  # sound has no deepstack features
     return Piece(
         clip.placeholder,
         np.array([track.start, *ids, track.end]),
         np.pad(np.ones(len(ids), bool), 1),
         positions,
-        torch.cat([clip.embeds, sound.embeds])[torch.from_numpy(order)],
+        torch.cat([clip.embeds, heard])[torch.from_numpy(order)],
         clip.key + sound.key,
         span=float(positions[0, -1] + (not shared)),
     )

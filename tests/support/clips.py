@@ -37,7 +37,7 @@ class Film:
         count = len(self.frames)
         metadata = {"total_num_frames": count, "fps": self.fps, "frames_indices": list(range(count))}
         frames = np.stack([np.asarray(frame) for frame in self.frames])
-        return {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
+        return {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False, "fps": self.fps}
 
 
 def moving_cat(count, size=(140, 84), side=28, stride=7):
