@@ -5,14 +5,15 @@ from typing import Any
 try:
     import triton.language as tl
     from triton import jit
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 except ImportError:
-    tl = None
+    tl = gdc_launch_dependents = gdc_wait = None
 
     def jit(function: Any = None, **options: Any) -> Any:
         return function or jit
 
 
-__all__ = ["blocks", "jit", "power_of_two", "tl"]
+__all__ = ["blocks", "gdc_launch_dependents", "gdc_wait", "jit", "power_of_two", "tl"]
 
 
 def blocks(size: int, block: int) -> int:

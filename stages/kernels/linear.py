@@ -1,8 +1,12 @@
 """A weight matrix, kept in the form that its device multiplies fastest."""
 
+from __future__ import annotations
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from omnistage.stages.kernels.language import blocks, gdc_launch_dependents, gdc_wait, jit, tl
 
 
 class Linear:
@@ -10,7 +14,7 @@ class Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight, bias) if _packs_exactly(weight) else None
-        self._plain = () if self._packed is not None else (weight, bias)
+        self._plain = (weight if self._packed is None else weight.new_empty(0), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._packed is None:
@@ -25,5 +29,47 @@ def _packs_exactly(weight: Tensor) -> bool:
     return bool(weight.numel() and (weight - weight.half()).norm() <= 2**-24 * weight.norm())
 
 
+@jit
+def _multiply_row(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BIAS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """EARLY starts it while the kernel before still runs: the weights do not depend on that one."""
+    n, k = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    rows = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k[None, :]
+    if EARLY:
+        gdc_launch_dependents()
+    first = tl.load(rows, k[None, :] < K, 0.0)
+    if EARLY:
+        gdc_wait()
+    total = first.to(tl.float32) * tl.load(x + k, k < K, 0.0).to(tl.float32)[None, :]
+    for offset in range(BLOCK_K, K, BLOCK_K):
+        weights = tl.load(rows + offset, k[None, :] < K - offset, 0.0).to(tl.float32)
+        total += weights * tl.load(x + offset + k, k < K - offset, 0.0).to(tl.float32)[None, :]
+    result = tl.sum(total, 1)
+    if BIAS:
+        result += tl.load(bias + n, n < N, 0.0).to(tl.float32)
+    tl.store(out + n, result, n < N)
+
+
 class TritonLinear(Linear):
-    pass
+    """For one row, cuBLAS takes up to four times as long as reading the weights does."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._packed, self._plain = None, (weight.contiguous(), bias)
+        rows, width = weight.shape
+        # Few rows need small blocks, to fill the GPU.
+        block_n, block_k, warps = (2, 2048, 8) if rows <= 1024 < width else (4, 512 if width <= 1024 else 1024, 4)
+        early = weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (9, 0)
+        self._grid, self._sizes = (blocks(rows, block_n),), (rows, width, block_n, block_k, bias is not None, early)
+        self._options = {"num_warps": warps, "launch_pdl": True} if early else {"num_warps": warps}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self._plain
+        if x.numel() != weight.shape[1] or not weight.numel():
+            return F.linear(x, weight, bias)
+        out = x.new_empty(*x.shape[:-1], len(weight))
+        inputs = x.contiguous(), weight, weight if bias is None else bias
+        _multiply_row[self._grid](*inputs, out, *self._sizes, **self._options)
+        return out

@@ -75,7 +75,7 @@ def test_the_real_size_towers_agree_with_transformers(tmp_path, shape, modality)
     stand_in = Checkpoint(real_size(tmp_path, shape, max_batch=1))
     encoder = create_encoder(stand_in, modality)
     if modality == "audio":
-        items = [encoder._features(noise(seconds)) for seconds in (11.3, 2)]
+        items = [encoder.preprocess_sound(noise(seconds)) for seconds in (11.3, 2)]
         tower_type, config, weights = (
             encoder.tower_type(),
             encoder.config,

@@ -1,0 +1,41 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from omnistage.stages.kernels.linear import Linear, TritonLinear
+from support.models import relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def operands(rows, outputs, width, device="cpu"):
+    torch.manual_seed(0)
+    return (torch.randn(shape, device=device) for shape in ((rows, width), (outputs, width), (outputs,)))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 130])
+@pytest.mark.parametrize(
+    "stored", [lambda w: w, lambda w: (w / 50).bfloat16().float(), lambda w: (w * 1e5).bfloat16().float()]
+)
+def test_a_cpu_keeps_float32s_accuracy_however_the_weights_were_stored(rows, stored):
+    x, weight, bias = operands(rows, 70, 300)
+    exact = F.linear(x.double(), stored(weight).double(), bias.double())
+    assert relative_error(Linear(stored(weight), bias)(x), exact) < 1e-6
+
+
+@pytest.mark.parametrize(("outputs", "width", "biased"), [(7, 24, True), (5, 2500, False), (9, 1000, True)])
+def test_the_product_for_one_row_equals_its_definition(outputs, width, biased):
+    x, weight, bias = operands(1, outputs, width, DEVICE)
+    bias = bias if biased else None
+    assert relative_error(TritonLinear(weight, bias)(x), F.linear(x, weight, bias)) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "width"), [(4096, 1024), (1024, 3072), (128, 2048), (37888, 3584), (3584, 18944)])
+def test_it_agrees_in_bfloat16_at_real_size_behind_the_kernel_that_makes_its_row(outputs, width):
+    x, weight, bias = (part.bfloat16() for part in operands(1, outputs, width, "cuda"))
+    before = torch.eye(width, dtype=x.dtype, device="cuda")
+    exact = F.linear(x.float(), weight.float(), bias.float())
+    first, second = TritonLinear(before), TritonLinear(weight, bias)
+    errors = [relative_error(found, exact) for found in [second(first(x)) for _ in range(20)]]
+    assert max(errors) <= 2 * relative_error(F.linear(x, weight, bias), exact)
