@@ -3,11 +3,14 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Mapping
+from typing import Any
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.errors import ConfigError, listed
 from omnistage.stages.families.encoder import Encoder
 from omnistage.stages.families.family import Family, Modality
+from omnistage.stages.tensorrt.settings import EngineSettings
 
 
 @functools.cache
@@ -24,8 +27,17 @@ def family_of(model_type: str) -> Family:
     raise ConfigError(f"model_type is {model_type!r}, expected one of {known}")
 
 
-def create_encoder(checkpoint: Checkpoint, modality: Modality) -> Encoder:
-    encoder = family_of(checkpoint.model_type).encoders.get(modality)
-    if encoder is None:
+def encoder_type(checkpoint: Checkpoint, modality: str) -> type[Encoder]:
+    encoders: Mapping[Any, type[Encoder]] = family_of(checkpoint.model_type).encoders
+    if modality not in encoders:
         raise ConfigError(f"model_type {checkpoint.model_type!r} has no {modality} encoder")
-    return encoder(checkpoint)
+    return encoders[modality]
+
+
+def create_encoder(checkpoint: Checkpoint, modality: Modality) -> Encoder:
+    kind = encoder_type(checkpoint, modality)
+    if EngineSettings.model_validate(checkpoint.context.config).backend == "torch":
+        return kind(checkpoint)
+    from omnistage.stages.families.exports import encoder_on_engine
+
+    return encoder_on_engine(kind, checkpoint.context)

@@ -1,0 +1,59 @@
+"""Which encoders export, and an encoder whose tower is an engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.errors import ConfigError
+from omnistage.stages.families import glm, internvl, qwen2_vl, qwen3_vl, qwen_exports, smolvlm
+from omnistage.stages.families.encoder import Encoder, EncoderSettings, Prepared
+from omnistage.stages.families.exported_tower import ExportedTower, Tiles
+from omnistage.stages.families.omni_vision import OmniVision
+from omnistage.stages.families.qwen_audio import QwenAudio
+from omnistage.stages.runner import StageContext
+from omnistage.stages.tensorrt.engine import Engine
+from omnistage.stages.tensorrt.folder import REBUILD
+from omnistage.stages.tensorrt.program import NoExportError
+from omnistage.stages.tensorrt.weights import NotedCheckpoint
+
+_EXPORTS: dict[type[Encoder], Callable[[Encoder], ExportedTower]] = {
+    smolvlm.SmolVlmVision: Tiles,
+    internvl.InternVlVision: Tiles,
+    qwen2_vl.Qwen2VlVision: qwen_exports.patches,
+    qwen3_vl.Qwen3VlVision: qwen_exports.patches,
+    glm.GlmVision: qwen_exports.patches,
+    OmniVision: qwen_exports.patches,
+    QwenAudio: qwen_exports.Chunks,
+}
+
+
+def exported_tower(kind: type[Encoder], checkpoint: NotedCheckpoint) -> ExportedTower:
+    for base, export in _EXPORTS.items():
+        if issubclass(kind, base):
+            return export(kind(checkpoint))
+    raise NoExportError(f"{kind.__name__}, of model_type {checkpoint.model_type!r}, runs only on backend 'torch'")
+
+
+def encoder_on_engine(kind: type[Encoder], context: StageContext) -> Encoder:
+    """The family's own encoder, with none of its tower's weights, and the engine as its `infer`."""
+    settings = EncoderSettings.model_validate(context.config)
+    if settings.mm_encoder_attn_backend != "auto":
+        raise ConfigError(f"mm_encoder_attn_backend is for backend 'torch', and backend is {settings.backend!r}")
+    checkpoint = NotedCheckpoint(replace(context, config={**context.config, "cuda_graphs": False}), hollow=True)
+    tower = exported_tower(kind, checkpoint)
+    engine = Engine(checkpoint)
+    if (axis := tower.unsplit) and (needed := tower.ranges()[axis].most) > engine.ranges[axis].most:
+        raise ConfigError(
+            f"the engine takes {engine.ranges[axis].most} {axis} of one medium, but this stage allows {needed}; "
+            f"set the max_pixels that it was built with, or {REBUILD}"
+        )
+
+    def infer(items: Sequence[Prepared]) -> Tensor:
+        calls = tower.calls(items, engine.ranges)
+        return torch.cat([engine.run(inputs, rows=rows)[0].clone() for inputs, rows in calls])
+
+    tower.encoder.infer = infer
+    tower.encoder.metrics["engine_context_bytes"] = engine.session.context_bytes
+    return tower.encoder

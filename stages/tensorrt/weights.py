@@ -1,0 +1,59 @@
+"""A checkpoint that notes what is read from it, which gives an engine its fingerprint and its outside weights."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint, Weights
+from omnistage.stages.runner import StageContext
+
+
+def digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+
+
+class _NotedWeights(Weights):
+    digests: dict[str, str]
+    shapes: dict[str, tuple[int, ...]]
+    hollow: bool
+
+    def read(self, name: str, shape: Sequence[int], *index: slice) -> Tensor:
+        tensor = super().read(name, shape)
+        self.digests[self._prefix + name], self.shapes[self._prefix + name] = digest(tensor), tuple(shape)
+        return (tensor.to("meta") if self.hollow else tensor)[index or ...]
+
+
+class NotedCheckpoint(Checkpoint):
+    """Its tensors stay on the host. If it is `hollow` they have shapes and no memory, as an engine's stage needs."""
+
+    def __init__(self, context: StageContext, expected_type: str | None = None, *, hollow: bool) -> None:
+        super().__init__(context, expected_type)
+        self._hollow = hollow
+        self.digests: dict[str, str] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    @cached_property
+    def weights(self) -> Weights:
+        weights = self._open(_NotedWeights)
+        weights.digests, weights.shapes, weights.hollow = self.digests, self._shapes, self._hollow
+        return weights
+
+    def fingerprint(self) -> str:
+        """Covers the config, and every byte of the tensors that have been read."""
+        settings = {key: value for key, value in self.settings.items() if key != "transformers_version"}
+        return hashlib.sha256(json.dumps([settings, self.digests], sort_keys=True).encode()).hexdigest()
+
+    def read_again(self, name: str) -> Tensor | None:
+        return self._plain.read(name, self._shapes[name]) if name in self._shapes else None
+
+    @cached_property
+    def _plain(self) -> Weights:
+        return self._open(Weights)
+
+    def _open(self, kind: type[Weights]) -> Any:
+        return kind(None if self.context.load_format == "dummy" else self.folder, torch.device("cpu"), self.dtype)
