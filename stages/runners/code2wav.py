@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
@@ -17,6 +16,8 @@ from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
 from omnistage.stages.speech.code2wav import Code2Wav
+from omnistage.stages.speech.code2wav_export import EngineCode2Wav
+from omnistage.stages.tensorrt.settings import EngineSettings
 
 _CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
 _STREAMS_FOR_CHUNK = (16, 96)  # past these, a first chunk is of the next size
@@ -25,7 +26,7 @@ _FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this 
 _STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
 
-class Code2WavSettings(BaseModel):
+class Code2WavSettings(EngineSettings):
     cuda_graphs: bool = True
 
 
@@ -51,14 +52,20 @@ class Code2WavRunner(Runner):
     @torch.inference_mode()
     def __init__(self, context: StageContext) -> None:
         checkpoint = Checkpoint(context, "qwen3_omni_moe")
-        self._device, weights = checkpoint.device, checkpoint.weights.under("code2wav.")
-        self._model = model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
+        self._device, settings = checkpoint.device, Code2WavSettings.model_validate(context.config)
+        model: Code2Wav | EngineCode2Wav
+        if settings.backend == "torch":
+            weights = checkpoint.weights.under("code2wav.")
+            model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
+        else:
+            model = EngineCode2Wav(context)
+        self._model = model
         most = min(context.max_batch, _STEP_FRAMES // _CHUNK_FRAMES[0])
         self._codes = torch.zeros(most, _CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
         self._states = torch.zeros(most, model.state_size, dtype=checkpoint.dtype, device=self._device)
         self._graphs: dict[int, Graphs[Tensor]] = {}
-        if context.device == "cuda" and Code2WavSettings.model_validate(context.config).cuda_graphs:
+        if context.device == "cuda" and settings.cuda_graphs and settings.backend == "torch":
             for frames in _CHUNK_FRAMES:
                 largest = min(most, _STEP_FRAMES // frames)
                 sizes = [size for size in (1, 2, 4, 8, 16, 32) if size < largest] + [largest]
