@@ -76,6 +76,7 @@ class PromptIds:
     ids: np.ndarray  # [n]
     is_row: np.ndarray  # [n]: where media stand
     positions: np.ndarray  # [3, n]
+    identities: np.ndarray | None = None  # [n]: the ids, but media by their content; None forbids a prefix cache
 
 
 @dataclass(frozen=True)

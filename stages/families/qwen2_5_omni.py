@@ -17,7 +17,7 @@ from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe, sectioned_axes
-from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
+from omnistage.stages.speech.talker import Opening, Talker, identities_of, thinker_rows
 from omnistage.stages.speech.token2wav import read_speakers
 
 
@@ -71,7 +71,8 @@ class Qwen25OmniTalker(Talker):
         codes = [talker.tts_codec_pad_token_id, talker.tts_codec_start_token_id]
         rows[-2:] += self.model.embed(upload(codes, device))
         positions = np.concatenate([prompt.positions, np.tile(prompt.positions.max() + np.arange(1, 3), (3, 1))], 1)
-        return Opening(F.linear(rows, *self._projection), positions, {*codes, talker.tts_codec_mask_token_id})
+        seen, identities = {*codes, talker.tts_codec_mask_token_id}, identities_of(prompt, np.arange(len(prompt.ids)))
+        return Opening(F.linear(rows, *self._projection), positions, seen, identities)
 
     def frames(self, rows: Sequence[int], first_codes: Tensor, policies: Sequence[Policy]) -> tuple[Tensor, Tensor]:
         return first_codes[:, None], self.model.embed(first_codes)

@@ -18,7 +18,7 @@ from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe, interleaved_axes
 from omnistage.stages.speech.predictor import CodePredictor
-from omnistage.stages.speech.talker import Opening, Talker, thinker_rows
+from omnistage.stages.speech.talker import Opening, Talker, identities_of, thinker_rows
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary
 
@@ -85,7 +85,7 @@ class Qwen3OmniTalker(Talker):
             positions.append(prompt.positions[:, run] - prompt.positions[0, run[0]] + start)
             start = positions[-1].max() + 1
         positions.append(np.tile(start + np.arange(len(inputs) - len(heard)), (3, 1)))
-        return Opening(inputs, np.concatenate(positions, 1))
+        return Opening(inputs, np.concatenate(positions, 1), identities=identities_of(prompt, heard))
 
     def frames(self, rows: Sequence[int], first_codes: Tensor, policies: Sequence[Policy]) -> tuple[Tensor, Tensor]:
         others, embeds = self._predictor.predict(self.model.hidden(rows), self.model.embed(first_codes), policies)

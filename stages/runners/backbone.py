@@ -114,10 +114,9 @@ class Backbone(Runner):
         reply: Reply = job.state
         request = reply.request
         if "prompt_ids" in job.ports:
-            job.emit(
-                "prompt_ids",
-                PromptIds(np.array(request.ids), np.array(request.identities) < 0, request.prompt_positions),
-            )
+            identities = np.array(request.identities)
+            shared = identities if request.shares_prefix else None
+            job.emit("prompt_ids", PromptIds(np.array(request.ids), identities < 0, request.prompt_positions, shared))
         if "prompt_logprobs" in job.ports:
             job.emit("prompt_logprobs", (reply.token(request.ids[0], None),))
         for port, width in (("logits", self.model.spec.vocabulary), ("last_hidden_state", self.model.spec.hidden)):
