@@ -16,6 +16,7 @@ from omnistage.cluster import terminal
 from omnistage.cluster.arguments import build_query
 from omnistage.cluster.bench.command import bench
 from omnistage.cluster.blueprint import Blueprint, draw_up
+from omnistage.cluster.build import build
 from omnistage.cluster.flow import Output
 from omnistage.cluster.pipeline import Client
 from omnistage.cluster.query import Query, gather
@@ -141,6 +142,7 @@ def runners() -> None:
     terminal.print_table(["Runner", "Kind", "Inputs", "Ports"], rows)
 
 
+app.command()(build)
 app.command()(bench)
 
 
