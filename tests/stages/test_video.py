@@ -72,7 +72,7 @@ QUESTIONS = {
     "sixteen": SIXTEEN,
     "odd": ODD,
     "after a picture": replace(ODD, pictures=(photo(CAT, (90, 60)),)),
-    "track": Question("Listen.", sounds=(noise(0.7, 1),), film=Film(moving_cat(5), fps=1, sound=noise(5.2))),
+    "track": Question("Listen.", sounds=(noise(2, 1),), film=Film(moving_cat(5), fps=1, sound=noise(5.2))),
     "sparse, short track": Question("Listen.", film=Film(moving_cat(6), fps=0.25, sound=noise(2.4))),
 }
 NATIVE = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "internvl", "glm4v", "glm_ocr"]
