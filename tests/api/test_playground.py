@@ -17,6 +17,20 @@ AudioBufferSourceNode.prototype.start = function (when) {
 window.fetch = (url, options) =>
   send(url, options.body ? {...options, body: JSON.stringify({...JSON.parse(options.body), ...window.more})} : options);
 """
+# Chromium repeats its microphone's file for ever, so this mutes it after one question. It also notes the pictures sent.
+ONE_QUESTION = """
+window.frames_sent = [];
+const send = WebSocket.prototype.send, capture = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+WebSocket.prototype.send = function (data) {
+  window.frames_sent.push(...JSON.parse(data).item?.content.map(part => part.image_url) ?? []);
+  return send.call(this, data);
+};
+navigator.mediaDevices.getUserMedia = async devices => {
+  const stream = await capture(devices);
+  setTimeout(() => stream.getAudioTracks()[0].enabled = false, 4000);
+  return stream;
+};
+"""
 
 
 class Page:
@@ -88,3 +102,20 @@ def test_stop_ends_the_reply_and_the_sound(page):
     assert page["status"].text.endswith("stopped")
     assert page["error"].text == ""
     eventually(lambda: page.run("return window.speaker.state") == "closed", timeout=10)
+
+
+@pytest.mark.parametrize("camera", [False, True])
+def test_a_hands_free_turn_is_heard_and_answered_aloud(page, http, camera):
+    if camera:
+        page["camera"].click()
+    page.run(ONE_QUESTION)
+    page["handsfree"].click()
+    eventually(lambda: page["error"].text or page.run("return window.loudest") > 0.3, 120)
+    assert page["error"].text == ""
+    question, answer = page["talk"].text.lower().split("\n", 1)
+    assert "capital of france" in question and answer
+    frames = page.run("return window.frames_sent")
+    assert len(frames) == camera and all(frame.startswith("data:image/jpeg") for frame in frames)
+    page["handsfree"].click()
+    eventually(lambda: "omnistage_realtime_connections 0.0" in http.get("/metrics").text)
+    assert page.run("return window.speaker.state") == "closed" and page["send"].is_enabled()
