@@ -5,10 +5,9 @@ import os
 import subprocess
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from ops.rig import Metrics, is_idle
 
 from omnistage.stages.media.encoding import pcm16
 from support.media import CAT, share_heard, spoken, transcribe
@@ -28,8 +27,7 @@ WEATHER = {
 
 
 def metric(server, name):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", timeout=30).text)
-    return sum(sample.value for family in families for sample in family.samples if sample.name == f"omnistage_{name}")
+    return Metrics(server)(name)
 
 
 def test_a_spoken_question_about_a_picture_gets_a_spoken_answer_and_the_next_turn_is_cached(server):
@@ -63,7 +61,7 @@ def test_an_interruption_ends_the_sound_and_frees_every_stage(server):
         cut = talk.finish()
         assert (cut.status, cut.status_details.reason) == ("cancelled", "turn_detected")
         talk.events.clear()
-        eventually(lambda: metric(server, "stage_active_requests") == metric(server, "kv_blocks_used") == 0)
+        eventually(lambda: is_idle(server))
         talk.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=450)
         kept = talk.retrieve(cut.output[0]).content[0].transcript
         assert 0 < len(kept) < 20 and said(cut).startswith(kept)

@@ -8,7 +8,7 @@ from omnistage.cluster.api.media_urls import MediaLoader
 from omnistage.cluster.api.realtime import events
 from omnistage.cluster.api.realtime.codecs import Decoder, bytes_per_second
 from omnistage.cluster.api.realtime.items import Item, Sound
-from omnistage.cluster.api.realtime.microphone import check_buffered
+from omnistage.cluster.api.realtime.microphone import check_buffered, check_filled
 from omnistage.cluster.api.realtime.outbox import new_id
 from omnistage.cluster.api.realtime.settings import Format
 from omnistage.cluster.api.realtime.stages import Stages
@@ -64,6 +64,7 @@ class Intake:
             await asyncio.to_thread(lambda: sum(1 for _ in decode_pictures(data, self._limits)))
             return Medium(data, part.detail)
         if isinstance(part, events.SoundPart) and (pcm := await self.pcm(part.audio or "", Decoder(format))):
+            check_filled(len(pcm) // 2)
             return Sound(Recording.of(pcm))
         if part.transcript is None:
             raise InputError("it has neither sound nor a transcript")

@@ -17,6 +17,7 @@ from omnistage.stages.options import Limits
 _MS = SAMPLE_RATE // 1000
 _SHORTEST_SPEECH = 3 * FRAME  # a click starts no turn
 _PAUSE = 5 * FRAME  # a turn's sound ends this far into its silence, so hearing can begin there
+_SHORTEST_SOUND = 100 * _MS
 _HYSTERESIS = 0.15
 
 
@@ -52,14 +53,22 @@ class _Turn:
 
 
 def check_buffered(seconds: float, limits: Limits) -> None:
-    if seconds > limits.max_buffered_seconds:
-        message = f"that makes {seconds:.2f} s of sound, and max_buffered_seconds is {limits.max_buffered_seconds:g}"
-        raise ApiError(message, "audio", code="input_audio_buffer_full")
+    for name in ("max_buffered_seconds", "max_audio_seconds"):
+        if seconds > (most := getattr(limits, name)):
+            message = f"that makes {seconds:.2f} s of sound, and {name} is {most:g}"
+            raise ApiError(message, "audio", code="input_audio_buffer_full")
+
+
+def check_filled(samples: int) -> None:
+    if samples < _SHORTEST_SOUND:
+        message = f"the sound lasts {samples // _MS} ms, expected at least {_SHORTEST_SOUND // _MS}"
+        raise ApiError(message, code="input_audio_buffer_commit_empty")
 
 
 class Microphone:
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._most = limits, round(limits.max_buffered_seconds * SAMPLE_RATE)
+        self._limits = limits
+        self._most = round(min(limits.max_buffered_seconds, limits.max_audio_seconds) * SAMPLE_RATE)
         self._pcm = bytearray()
         self._start = self._end = 0  # of what is buffered
         self._detector: Detector | None = None
@@ -71,7 +80,7 @@ class Microphone:
         """With turn detection the buffer never fills: old silence goes, and a turn ends at the limit."""
         if vad is None:
             check_buffered((len(self._pcm) + len(pcm)) / 2 / SAMPLE_RATE, self._limits)
-            self._detector = None
+            self._detector = self._turn = None
         elif self._detector is None:
             self._detector = await asyncio.to_thread(Detector)
             self._fed = self._judged = self._end
@@ -86,8 +95,7 @@ class Microphone:
         return signals
 
     def commit(self) -> Item:
-        if not self._pcm:
-            raise ApiError("the input audio buffer is empty", code="input_audio_buffer_commit_empty")
+        check_filled(self._end - self._start)
         item = self._item(self._turn or _Turn(new_id("item"), self._start), self._end)
         self.clear()
         return item

@@ -25,6 +25,10 @@ class Outbox:
     def post(self, type: str, /, **fields: Any) -> None:
         self._events.put_nowait(to_json({"type": type, "event_id": new_id("event"), **fields}).decode())
 
+    @property
+    def is_empty(self) -> bool:
+        return self._events.empty()
+
     async def emptied(self) -> None:
         """Whoever goes on posting waits for this in between, so that a slow client holds it back."""
         await self._events.join()

@@ -16,6 +16,7 @@ from omnistage.cluster.metrics import Conversations
 from omnistage.stages.errors import OverloadedError
 
 _WATCH_S = 0.5
+_PATIENCE_S = 5  # with a client that does not take the last words
 _GOING_AWAY = 1001
 
 
@@ -34,7 +35,7 @@ class Realtime:
             await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
             outbox = Outbox()
             session = Session(stages, outbox, self._settings.allowed_media_hosts, self._tally)
-            with contextlib.suppress(WebSocketDisconnect):
+            with contextlib.suppress(WebSocketDisconnect, TimeoutError):
                 await _Connection(socket, session, stages, outbox).run()
         finally:
             self._tally.open -= 1
@@ -47,9 +48,13 @@ class _Connection:
         self._active_at = time.monotonic()
 
     async def run(self) -> None:
-        jobs = self._listen(), self._outbox.send_to(self._socket), self._close_when_due()
-        ended, _ = await asyncio.wait(map(self._stages.spawn, jobs), return_when=asyncio.FIRST_COMPLETED)
+        watching = self._stages.spawn(self._await_cause_to_close())
+        others = map(self._stages.spawn, (self._listen(), self._outbox.send_to(self._socket)))
+        ended, _ = await asyncio.wait([watching, *others], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*ended)
+        if ended == {watching}:
+            self._stages.close()
+            await asyncio.wait_for(self._socket.close(_GOING_AWAY), _PATIENCE_S)
 
     async def _listen(self) -> None:
         while (message := await self._socket.receive())["type"] != "websocket.disconnect":
@@ -58,18 +63,16 @@ class _Connection:
             await self._outbox.emptied()
             await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
 
-    async def _close_when_due(self) -> None:
-        """An open conversation would hold a stopping server up, so it is closed between two replies."""
-        most, reason = self._stages.limits.max_idle_seconds, None
-        while reason is None:
+    async def _await_cause_to_close(self) -> None:
+        """An open conversation would hold a stopping server up, so it is closed between two responses."""
+        most, cause = self._stages.limits.max_idle_seconds, None
+        while cause is None:
             await asyncio.sleep(min(_WATCH_S, most))
-            if self._session.response:
+            if self._session.response and self._outbox.is_empty:  # a client that reads nothing is idle too
                 self._active_at = time.monotonic()
-            elif self._stages.is_stopping:
-                reason = ApiError("the server is stopping; connect again", status=503, code="server_stopping")
+            elif self._stages.is_stopping and not self._session.response:
+                cause = ApiError("the server is stopping; connect again", status=503, code="server_stopping")
             elif time.monotonic() - self._active_at > most:
-                reason = ApiError(f"no event came for max_idle_seconds, which is {most:g}", code="session_expired")
-        self._session.complain(reason)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._outbox.emptied(), _WATCH_S)
-        await self._socket.close(_GOING_AWAY, reason.code)
+                cause = ApiError(f"no event came for max_idle_seconds, which is {most:g}", code="session_expired")
+        self._session.complain(cause)
+        await asyncio.wait_for(self._outbox.emptied(), _PATIENCE_S)

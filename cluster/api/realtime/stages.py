@@ -61,6 +61,8 @@ class Stages:
             own_voice(voice, self.dispatcher.voices())
         if settings.offered_tools():
             settings.tools_grammar(self.limits.max_schema_depth)
+            if settings.sampling.get("ignore_eos"):
+                raise InputError("sampling.ignore_eos cannot go with tools, whose calls end the reply")
         if (length := len(settings.instructions)) > (most := self.limits.max_prompt_chars):
             raise InputError(f"the instructions have {length} characters, and max_prompt_chars is {most}")
         if "max_tokens" in settings.sampling:
