@@ -91,12 +91,18 @@ def packing(lengths: Tensor, device: torch.device) -> tuple[Tensor, int]:
 
 
 def rotary_attention(kernels: Kernels, x: Tensor, heads: int, grid: Tensor, merge: int) -> Layer:
-    """Within each picture or clip of `grid`, with half of each head turned by a patch's row and half by its column."""
+    """Within each picture or clip of `grid`, which is on the host."""
     from transformers.vision_utils import get_vision_position_ids
 
-    dim, spans = x.shape[1] // heads, packing(grid.prod(1), x.device)
+    positions = upload(get_vision_position_ids(grid, merge), x.device)
+    return turned_attention(kernels, x, heads, positions, packing(grid.prod(1), x.device))
+
+
+def turned_attention(kernels: Kernels, x: Tensor, heads: int, positions: Tensor, spans: tuple[Tensor, int]) -> Layer:
+    """Half of each head is turned by a patch's row, and half by its column."""
+    dim = x.shape[1] // heads
     frequencies = _THETA ** -(torch.arange(0, dim // 2, 2, device=x.device) / (dim // 2))
-    angles = (upload(get_vision_position_ids(grid, merge), x.device)[..., None] * frequencies).flatten(1)
+    angles = (positions[..., None] * frequencies).flatten(1)
     cos, sin, kv = angles.cos(), angles.sin(), x.new_empty(2, len(x), heads, dim)
     slots = torch.arange(len(x), dtype=torch.int32, device=x.device)
 

@@ -202,6 +202,11 @@ def save(build, folder):
         tokenizer.save_pretrained(folder)
     elif config["model_type"].startswith("glm"):
         transformers.Glm4vImageProcessor().save_pretrained(folder)
+        marks = [f"<|{edge}_of_{kind}|>" for kind in ("video", "image") for edge in ("begin", "end")]
+        write_tokenizer(folder, VOCABULARY, CONTROLS | {mark: 540 + at for at, mark in enumerate(marks)}, ROLES)
+        settings = folder / "tokenizer_config.json"
+        clip = "<|vision_start|><|video_pad|><|vision_end|>"
+        settings.write_text(settings.read_text().replace(clip, "<|video_pad|>".join(marks[:2])))
     elif "vision_config" in config or "thinker_config" in config:
         write_preprocessor(folder, config)
     if "token2wav_config" in config:
