@@ -13,7 +13,7 @@ from omnistage.stages.families import family_of
 from omnistage.stages.kernels import DEFINITIONS, Kernels
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Model
-from omnistage.stages.llm.scheduler import Scheduler, Sequence
+from omnistage.stages.llm.scheduler import Sequence
 from omnistage.stages.runner import StageContext
 
 _PROMPTS = (1100, 300, 40)  # tokens; then each is fed some more, one a step
@@ -46,7 +46,7 @@ def _logits(context: StageContext, kernels: Kernels | None) -> Tensor:
     """Prefills and decodes fixed tokens, so that every precision sees the same input."""
     checkpoint = Checkpoint(context)
     model = Model(family_of(checkpoint.model_type).layout(checkpoint), context, kernels)
-    scheduler, random = Scheduler[Sequence](model.pool, sum(_PROMPTS)), np.random.default_rng(0)
+    scheduler, random = model.new_scheduler(sum(_PROMPTS)), np.random.default_rng(0)
     sequences = [Sequence(np.sort(random.integers(length, size=(3, length)))) for length in _PROMPTS]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -54,7 +54,8 @@ def _logits(context: StageContext, kernels: Kernels | None) -> Tensor:
     for _ in range(1 + _DECODES):
         spans = scheduler.schedule(sequences)
         ends = np.cumsum([stop - start for _, start, stop in spans])
-        model.forward(spans, model.embed(upload(random.integers(model.spec.vocabulary, size=ends[-1]), model.device)))
+        ids = upload(random.integers(model.spec.vocabulary, size=ends[-1]), model.device)
+        model.forward(spans, model.embed(ids), ids=ids)
         scheduler.commit(spans)
         rows.append(model.logits((ends - 1).tolist()).float().cpu())
         for sequence in sequences:

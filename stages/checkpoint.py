@@ -36,6 +36,11 @@ def _merged(base: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any
     return base
 
 
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers saves it in a mapping."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
 def download_checkpoint(context: StageContext) -> Path:
     return fetch_checkpoint(context.model, weights=context.load_format != "dummy")
 
@@ -133,7 +138,8 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        return transformers.CONFIG_MAPPING[self.model_type].from_dict(copy.deepcopy(self.settings))
+        settings = json.loads(json.dumps(self.settings), object_hook=_special_float)
+        return transformers.CONFIG_MAPPING[self.model_type].from_dict(settings)
 
     @cached_property
     def modeling(self) -> Any:

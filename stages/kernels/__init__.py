@@ -11,6 +11,8 @@ from omnistage.stages.kernels import (
     attention,
     convolution,
     experts,
+    linear,
+    mamba,
     norm,
     packed_attention,
     rope,
@@ -21,34 +23,46 @@ from omnistage.stages.kernels import (
 
 @dataclass(frozen=True)
 class Kernels:
+    linear: Callable[..., Callable[[Tensor], Tensor]]  # from a weight, and perhaps a bias
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     rotate_and_store: Callable[..., Tensor]
     attend: Callable[..., Tensor]
-    gated_silu: Callable[..., Tensor]
+    activate: Callable[..., Tensor]
     mix_experts: Callable[..., Tensor]
+    convolve_runs: Callable[..., Tensor]
+    scan_runs: Callable[..., Tensor]
     draw: Callable[..., Tensor]
     snake: Callable[..., Tensor]
     convolve: Callable[..., Tensor]
     attend_packed: Callable[..., Tensor]
 
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        return self.activate(gate_and_up, "silu")
+
 
 DEFINITIONS = Kernels(
+    linear.Linear,
     norm.add_norm,
     rope.rotate_and_store,
     attention.attend,
-    activation.gated_silu,
+    activation.activate,
     experts.mix_experts,
+    mamba.convolve_runs,
+    mamba.scan_runs,
     sampling.draw,
     snake.snake,
     convolution.convolve,
     packed_attention.attend_packed,
 )
 TRITON = Kernels(
+    linear.TritonLinear,
     norm.add_norm_triton,
     rope.rotate_and_store_triton,
     attention.attend_triton,
-    activation.gated_silu_triton,
+    activation.activate_triton,
     experts.mix_experts_triton,
+    mamba.convolve_runs_triton,
+    mamba.scan_runs_triton,
     sampling.draw_triton,
     snake.snake_triton,
     convolution.convolve_triton,

@@ -1,30 +1,58 @@
-"""The gated activation of an MLP."""
+"""The activation of an MLP."""
 
 from __future__ import annotations
+
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from omnistage.stages.kernels.language import blocks, jit, tl
 
+Activation = Literal["silu", "gelu_pytorch_tanh", "relu2"]
 
-def gated_silu(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, -1)
-    return F.silu(gate) * up
+
+def is_gated(activation: Activation) -> bool:
+    """A gated activation's input is the gate and then the up projection."""
+    return activation != "relu2"
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if not is_gated(activation):
+        return F.relu(x).square()
+    gate, up = x.chunk(2, -1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
 @jit
-def _gated_silu(source: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        slope = tl.sigmoid(x)
+    elif ACTIVATION == "relu2":
+        slope = tl.maximum(x, 0.0)
+    else:
+        slope = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(y)) / 2 is sigmoid(2y)
+    return x * slope
+
+
+@jit
+def _activate(
+    source: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gate = tl.load(source + row * 2 * WIDTH + column, inside).to(tl.float32)
-    up = tl.load(source + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    at = source + row * (2 * WIDTH if GATED else WIDTH) + column
+    result = curve(tl.load(at, inside).to(tl.float32), ACTIVATION)
+    if GATED:
+        result *= tl.load(at + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, result, inside)
 
 
-def gated_silu_triton(gate_and_up: Tensor) -> Tensor:
-    rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
-    out = gate_and_up.new_empty(rows, width)
-    _gated_silu[(rows, blocks(width, 1024))](gate_and_up, out, width, 1024)
+def activate_triton(x: Tensor, activation: Activation) -> Tensor:
+    gated = is_gated(activation)
+    rows, width = len(x), x.shape[1] // (1 + gated)
+    out = x.new_empty(rows, width)
+    _activate[(rows, blocks(width, 1024))](x, out, width, 1024, activation, gated)
     return out

@@ -1,9 +1,9 @@
-"""Causal attention over a paged KV cache."""
+"""Attention over a paged KV cache."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,34 +23,42 @@ class Pages:
     """Where each token of a step lives in the cache, and what it may see. Tensors are int32."""
 
     slots: Tensor  # [tokens]
-    lengths: Tensor  # [tokens]: how many keys it sees, its own included
+    lengths: Tensor  # [tokens]: where the keys that it sees end
     table_starts: Tensor  # [tokens]: where its sequence's blocks begin in `tables`
     tables: Tensor
     runs: Sequence[int]  # the tokens of each sequence, in order
     singles: int  # the kernels serve this many leading tokens one by one,
     tiles: Tensor  # and the rest in tiles: pairs of first token and count
     splits: int = 1  # programs that share a single token's keys
+    firsts: Tensor | None = None  # [tokens]: where they begin. None is causal: from 0 up to the token's own.
+
+    def ranged(self, window: Tensor | int, ahead: Tensor | int = 0) -> Pages:
+        """From causal pages: each token sees `window` keys that end with its own, and `ahead` more."""
+        return replace(self, firsts=(self.lengths - window).clamp_min(0), lengths=self.lengths + ahead)
 
     @cached_property
     def views(self) -> list[tuple[slice, Tensor, Tensor | None]]:
-        """For each sequence: its tokens, the slots of its keys, and the causal mask."""
+        """For each sequence: its tokens, the slots of its keys, and the mask."""
         views, first = list[tuple[slice, Tensor, Tensor | None]](), 0
         for count in self.runs:
-            tokens = slice(first, first + count)
-            key = torch.arange(int(self.lengths[tokens.stop - 1]), device=self.slots.device)
+            tokens, start = slice(first, first + count), 0 if self.firsts is None else int(self.firsts[first])
+            key = torch.arange(start, int(self.lengths[tokens.stop - 1]), device=self.slots.device)
             slots = self.tables[self.table_starts[first] + key // PAGE].long() * PAGE + key % PAGE
-            views.append((tokens, slots, key < self.lengths[tokens, None] if count > 1 else None))
+            mask = key < self.lengths[tokens, None] if count > 1 else None
+            if mask is not None and self.firsts is not None:
+                mask &= key >= self.firsts[tokens, None]
+            views.append((tokens, slots, mask))
             first += count
         return views
 
 
-def attend(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
     """Queries are [tokens, heads, dim], and the cache is [2, slots, KV heads, dim]."""
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for tokens, slots, mask in pages.views:
         keys, values = (part.index_select(0, slots).transpose(0, 1)[None] for part in cache)
         seen = F.scaled_dot_product_attention(
-            queries[tokens].transpose(0, 1)[None], keys, values, mask, enable_gqa=True
+            queries[tokens].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
         )
         out[tokens] = seen[0].transpose(0, 1)
     return out
@@ -58,8 +66,8 @@ def attend(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
 
 @jit
 def _scan_keys(
-    query: tl.tensor, lengths: tl.tensor, start: tl.tensor, stop: tl.tensor, table: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, scale: tl.tensor,
+    query: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, start: tl.tensor, stop: tl.tensor, table: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -75,6 +83,8 @@ def _scan_keys(
         inside = (key < stop)[:, None] & (column < DIM)
         scores = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)), input_precision="ieee") * scale
         scores = tl.where(key[None, :] < lengths, scores, float("-inf"))
+        if firsts is not None:
+            scores = tl.where(key[None, :] >= firsts, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * fade + tl.sum(weights, 1)
@@ -87,8 +97,9 @@ def _scan_keys(
 
 @jit(do_not_specialize=["splits"])
 def _attend_singles(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor,
-    tables: tl.tensor, out: tl.tensor, log_masses: tl.tensor, scale: tl.tensor, splits: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, firsts: tl.tensor, lengths: tl.tensor,
+    table_starts: tl.tensor, tables: tl.tensor, out: tl.tensor, log_masses: tl.tensor, scale: tl.tensor,
+    splits: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -99,10 +110,11 @@ def _attend_singles(
     inside = (member < HEADS // KV_HEADS)[:, None] & (column < DIM)
     query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
     length = tl.load(lengths + token)
-    share = tl.cdiv(tl.cdiv(length, splits), BLOCK_KEYS) * BLOCK_KEYS
-    stop = tl.minimum(length, (split + 1) * share)
+    first = 0 if firsts is None else tl.load(firsts + token)
+    share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_KEYS) * BLOCK_KEYS
+    stop = tl.minimum(length, first + (split + 1) * share)
     seen, log_mass = _scan_keys(
-        query, stop, split * share, stop, tables + tl.load(table_starts + token),
+        query, None, stop, first + split * share, stop, tables + tl.load(table_starts + token),
         keys + kv_head * DIM, values + kv_head * DIM, scale,
         KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
@@ -126,36 +138,40 @@ def _join_splits(
 
 @jit
 def _attend_tiles(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table_starts: tl.tensor,
-    tables: tl.tensor, out: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, firsts: tl.tensor, lengths: tl.tensor,
+    table_starts: tl.tensor, tables: tl.tensor, out: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of a run of tokens from one sequence."""
-    head, tile = tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    at = ((first + row).to(tl.int64) * HEADS + head) * DIM + column
-    inside = (row < count) & (column < DIM)
-    length = tl.load(lengths + first)
-    stop = length + count - 1
-    kv_offset = head // (HEADS // KV_HEADS) * DIM
-    seen, _ = _scan_keys(
-        tl.load(queries + at, inside, 0.0), length + row, 0, stop, tables + tl.load(table_starts + first),
-        keys + kv_offset, values + kv_offset, scale,
-        KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
-    )  # fmt: skip
-    tl.store(out + at, seen, inside)
+    """One head of ROWS tokens of a tile."""
+    head, tile, skipped = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
+    first, count = tl.load(tiles + 2 * tile) + skipped, tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, ROWS)
+    if count > 0:
+        row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+        at = ((first + row).to(tl.int64) * HEADS + head) * DIM + column
+        inside = (row < count) & (column < DIM)
+        if firsts is None:
+            start, row_firsts, row_lengths = 0, None, tl.load(lengths + first) + row
+        else:
+            start, row_firsts = tl.load(firsts + first), tl.load(firsts + first + row, row < count, 0)
+            row_lengths = tl.load(lengths + first + row, row < count, 0)
+        kv_offset = head // (HEADS // KV_HEADS) * DIM
+        seen, _ = _scan_keys(
+            tl.load(queries + at, inside, 0.0), row_firsts, row_lengths, start, tl.load(lengths + first + count - 1),
+            tables + tl.load(table_starts + first), keys + kv_offset, values + kv_offset, scale,
+            KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
+        )  # fmt: skip
+        tl.store(out + at, seen, inside)
 
 
-def attend_triton(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
     _, heads, dim = queries.shape
     kv_heads, block_dim = cache.shape[2], max(16, power_of_two(dim))
     # float32 tiles take twice the shared memory.
     block_keys, stages = (64, 3) if queries.element_size() == 2 and dim <= 128 else (32, 1)
     out = torch.empty_like(queries)
-    inputs = queries, cache[0], cache[1], pages.lengths, pages.table_starts, pages.tables
-    shape, scale = (heads, kv_heads, dim, PAGE), dim**-0.5 * _LOG2_E
+    inputs = queries, cache[0], cache[1], pages.firsts, pages.lengths, pages.table_starts, pages.tables
+    shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * _LOG2_E
     if pages.singles:
         rows, splits = pages.singles * heads, pages.splits
         parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)
@@ -167,7 +183,8 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages) -> Tensor:
         if splits > 1:
             _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS)
     if len(pages.tiles):
-        _attend_tiles[(heads, len(pages.tiles) // 2)](
-            *inputs, out, pages.tiles, scale, *shape, TILE, block_dim, block_keys, num_stages=stages
+        rows = max(16, min(TILE, TILE * 128 // block_dim))  # wider heads' sums would not fit in the registers
+        _attend_tiles[(heads, len(pages.tiles) // 2, TILE // rows)](
+            *inputs, out, pages.tiles, scale, *shape, rows, block_dim, block_keys, num_stages=stages
         )
     return out

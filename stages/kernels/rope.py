@@ -10,25 +10,27 @@ from omnistage.stages.kernels.norm import rms_norm
 
 
 def rotate_and_store(
-    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor
-) -> Tensor:
+    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor | None,
+    norm_values: bool = False,
+) -> Tensor:  # fmt: skip
     """Stores keys and values at `slots`, and returns the queries as [tokens, heads, dim].
 
     `cos` and `sin` are [tokens, dim / 2]; `gains` is [2, dim], for the query and key norms;
-    `cache` is [2, slots, KV heads, dim].
+    `cache` is [2, slots, KV heads, dim]. With no `slots`, `qkv` holds queries alone.
     """
-    kv_heads, dim = cache.shape[2:]
-    heads = qkv.view(len(qkv), -1, dim)
-    turning = heads[:, :-kv_heads]
+    heads, kv_heads = qkv.view(len(qkv), -1, cache.shape[3]), 0 if slots is None else cache.shape[2]
+    count = heads.shape[1] - 2 * kv_heads
+    turning, values = heads.split([count + kv_heads, kv_heads], 1)
     if gains is not None:
-        queries, keys = turning[:, :-kv_heads], turning[:, -kv_heads:]
-        turning = torch.cat([rms_norm(queries, gains[0], eps), rms_norm(keys, gains[1], eps)], 1)
+        queries, keys = turning.split([count, kv_heads], 1)
+        turning = torch.cat([rms_norm(queries, gains[0], eps), rms_norm(keys, gains[-1], eps)], 1)
     low, high = turning.chunk(2, -1)
     cos, sin = cos[:, None].to(qkv.dtype), sin[:, None].to(qkv.dtype)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-    cache[0, slots] = turned[:, -kv_heads:]
-    cache[1, slots] = heads[:, -kv_heads:]
-    return turned[:, :-kv_heads]
+    if slots is not None:
+        cache[0, slots] = turned[:, count:]
+        cache[1, slots] = rms_norm(values, values.new_ones(1), eps) if norm_values else values
+    return turned[:, :count]
 
 
 @jit
@@ -36,7 +38,7 @@ def _rotate_and_store(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, gains: tl.tensor, eps: tl.tensor, keys: tl.tensor,
     values: tl.tensor, slots: tl.tensor, queries: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr, NORM: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, NORM: tl.constexpr, NORM_VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -46,11 +48,14 @@ def _rotate_and_store(
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + DIM // 2, inside, 0.0).to(tl.float32)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * DIM + column
-    tl.store(values + cached - KV_HEADS * DIM, low, inside & is_value)
-    tl.store(values + cached - KV_HEADS * DIM + DIM // 2, high, inside & is_value)
-    if NORM:
+    slot = 0 if slots is None else tl.load(slots + token).to(tl.int64)
+    cached = (slot * KV_HEADS + head - HEADS) * DIM + column
+    if NORM or NORM_VALUES:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+    value = values + cached - KV_HEADS * DIM
+    tl.store(value, low * scale if NORM_VALUES else low, inside & is_value)
+    tl.store(value + DIM // 2, high * scale if NORM_VALUES else high, inside & is_value)
+    if NORM:
         gain = gains + tl.where(is_query, 0, DIM) + column
         low *= scale * tl.load(gain, inside, 0.0).to(tl.float32)
         high *= scale * tl.load(gain + DIM // 2, inside, 0.0).to(tl.float32)
@@ -66,14 +71,15 @@ def _rotate_and_store(
 
 
 def rotate_and_store_triton(
-    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor
-) -> Tensor:
-    kv_heads, dim = cache.shape[2:]
+    qkv: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float, cache: Tensor, slots: Tensor | None,
+    norm_values: bool = False,
+) -> Tensor:  # fmt: skip
+    kv_heads, dim = 0 if slots is None else cache.shape[2], cache.shape[3]
     all_heads = qkv.shape[1] // dim
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(len(qkv), heads, dim)
     _rotate_and_store[(len(qkv), -(-all_heads // 8))](
         qkv, cos, sin, qkv if gains is None else gains, eps, cache[0], cache[1], slots, queries,
-        heads, kv_heads, dim, 8, power_of_two(dim // 2), gains is not None, num_warps=2,
+        heads, kv_heads, dim, 8, power_of_two(dim // 2), gains is not None, norm_values, num_warps=2,
     )  # fmt: skip
     return queries

@@ -8,24 +8,50 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.attention import MAX_SPLITS, PAGE, TILE, Pages
+from omnistage.stages.kernels.mamba import Runs
 from omnistage.stages.llm.blocks import SCRATCH_BLOCK
-from omnistage.stages.llm.scheduler import Span
+from omnistage.stages.llm.scheduler import VARIANT, Span
+from omnistage.stages.llm.step import Marks
 
 _PER_TOKEN = 6  # slot, length, table start and three positions
+_MARKS = 9  # the tensors of `Marks` follow, for a decoder that takes them
 _PROGRAMS_TO_FILL_A_GPU = 512
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A copy from pageable memory would wait for the step that is running."""
+    if device.type == "cuda" and isinstance(values, list):
+        return torch.tensor(values, dtype=dtype, pin_memory=True).to(device, non_blocking=True)
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cpu" or tensor.is_cuda:
         return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True)  # one that is pinned is not copied again
 
 
 def _aligned(count: int) -> int:
     """Triton compiles a kernel again for a pointer that is not 16-byte aligned."""
     return -(-count // 4) * 4
+
+
+def _marks(spans: Sequence[Span[Any]], width: int) -> np.ndarray:
+    """The ids are left for the device to fill in: a token may not have reached the host yet."""
+    marks, at = np.zeros((_MARKS, width), np.int32), 0
+    for run, (sequence, start, stop) in enumerate(spans):
+        own, seats = slice(at, at + stop - start), sequence.seats or [0]
+        if sequence.marks is not None:
+            marks[:3, own] = sequence.marks_in(start, stop)
+        marks[3, own] = sequence.long
+        marks[5:, run] = at, stop - start, seats[0] if start else 0, seats[-1]
+        at = own.stop
+    return marks
+
+
+class Frame(NamedTuple):
+    """A CUDA graph's fixed shape. Rows that are in no tile and past the singles come out as garbage."""
+
+    rows: int
+    singles: int
+    tiles: int = 0
 
 
 class Batch(NamedTuple):
@@ -35,15 +61,18 @@ class Batch(NamedTuple):
     singles: int
     tiles: int
     graphed: bool
+    marked: bool
+    varied: bool
 
     @staticmethod
-    def longest(rows: int, blocks: int) -> int:
-        return _PER_TOKEN * _aligned(rows) + 1 + blocks
+    def longest(frame: Frame, blocks: int) -> int:
+        return (_PER_TOKEN + _MARKS) * _aligned(frame.rows) + _aligned(2 * frame.tiles) + 1 + blocks
 
     @classmethod
-    def pack(cls, spans: Sequence[Span[Any]], graph_rows: int | None = None) -> "Batch":
+    def pack(cls, spans: Sequence[Span[Any]], frame: Frame | None = None, marked: bool = False) -> "Batch":
+        """The batch has more tiles than its frame, if they do not fit."""
         runs = [stop - start for _, start, stop in spans]
-        rows = graph_rows or sum(runs)
+        rows, most_singles, least_tiles = frame or (sum(runs), len(runs), 0)
         fields = np.zeros((_PER_TOKEN, _aligned(rows)), np.int32)
         fields[1] = 1  # padding sees only the scratch block's first slot
         positions = fields[3:].view(np.float32)
@@ -57,31 +86,52 @@ class Batch(NamedTuple):
                 fields[0, own], fields[1, own] = sequence.slots(start, stop), np.arange(start, stop) + 1
                 fields[2, own], positions[:, own] = len(tables), np.arange(start, stop) + sequence.position_shift
                 positions[:, at : at + prompt.shape[1]] = prompt
-            if count == 1 and singles == at:
-                singles += 1
-            elif not graph_rows:
+            if singles == at and (count == 1 or (frame and not least_tiles)) and at < most_singles:
+                singles += count
+            else:  # the tiles run last, so they may overwrite singles
                 for first in reversed(range(0, count, TILE)):  # the longest first
                     tiles += at + first, min(TILE, count - first)
             tables += sequence.blocks
             at += count
+        tiles += [0] * (2 * least_tiles - len(tiles))  # a tile of no tokens exits at once
         tail = np.array(tiles + [0] * (_aligned(len(tiles)) - len(tiles)) + tables, np.int32)
-        return cls(fields.tobytes() + tail.tobytes(), runs, rows, graph_rows or singles, len(tiles), bool(graph_rows))
+        graphed, varied = bool(frame), False
+        if marked:
+            marks = _marks(spans, _aligned(rows))
+            fields, varied = np.concatenate([fields, marks]), graphed or bool(marks[VARIANT].any())
+        data = fields.tobytes() + tail.tobytes()
+        return cls(data, runs, rows, most_singles if frame else singles, len(tiles) // 2, graphed, marked, varied)
+
+    def on_host(self, device: torch.device) -> Tensor:
+        data = torch.frombuffer(bytearray(self.data), dtype=torch.int32)
+        return data.pin_memory() if device.type == "cuda" else data
 
     def upload(self, device: torch.device) -> Tensor:
-        return upload(torch.frombuffer(bytearray(self.data), dtype=torch.int32), device, torch.int32)
+        return self.on_host(device).to(device, non_blocking=True)
 
     def unpack(self, data: Tensor, kv_heads: int) -> tuple[Tensor, Pages]:
         """The positions and the pages, as views of `data`."""
-        tail = _PER_TOKEN * _aligned(self.rows)
-        fields = data[:tail].view(_PER_TOKEN, -1)[:, : self.rows]
+        fields = self._table(data)
+        tail = len(fields) * _aligned(self.rows)
         pages = Pages(
             slots=fields[0],
             lengths=fields[1],
             table_starts=fields[2],
-            tables=data[tail + _aligned(self.tiles) :],
+            tables=data[tail + _aligned(2 * self.tiles) :],
             runs=self.runs,
             singles=self.singles,
-            tiles=data[tail : tail + self.tiles],
+            tiles=data[tail : tail + 2 * self.tiles],
             splits=min(MAX_SPLITS, max(1, _PROGRAMS_TO_FILL_A_GPU // max(1, self.singles * kv_heads))),
         )
-        return fields[3:].view(torch.float32), pages
+        return fields[3:_PER_TOKEN].view(torch.float32), pages
+
+    def marks(self, data: Tensor) -> Marks | None:
+        if not self.marked:
+            return None
+        variants, behind, ahead, long, ids, *runs = self._table(data)[_PER_TOKEN:]
+        sequences = self.singles + self.tiles if self.graphed else len(self.runs)
+        return Marks(variants, behind, ahead, long, ids, Runs(*(field[:sequences] for field in runs)), self.varied)
+
+    def _table(self, data: Tensor) -> Tensor:
+        count = _PER_TOKEN + self.marked * _MARKS
+        return data[: count * _aligned(self.rows)].view(count, -1)[:, : self.rows]

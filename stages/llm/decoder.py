@@ -1,167 +1,115 @@
-"""The one decoder that serves every family. Each rank reads only its slice of the weights."""
+"""The decoder that serves every family. One that is not built like Llama overrides its hooks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import ClassVar, Protocol
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Weights
 from omnistage.stages.kernels import Kernels
 from omnistage.stages.kernels.attention import Pages
-from omnistage.stages.kernels.linear import Linear
+from omnistage.stages.llm.adapters import Adapters
+from omnistage.stages.llm.attention import Attention, Rotary
+from omnistage.stages.llm.mlp import Mlp, SparseMlp
 from omnistage.stages.llm.ranks import Ranks, head_shares
-from omnistage.stages.llm.spec import DecoderSpec, ExpertSpec
+from omnistage.stages.llm.request import Request
+from omnistage.stages.llm.shard import Shard
+from omnistage.stages.llm.spec import DecoderSpec
+from omnistage.stages.llm.step import Cache, Deepstack, Marks, Step, Store
 
-_ALL = slice(None)
-
-
-def _halves(own: slice, inner: int) -> tuple[slice, slice]:
-    """A rank's rows of a tensor that holds the gate and then the up projection."""
-    return own, slice(inner + own.start, inner + own.stop)
+Mixer = Callable[[Tensor, Step], Tensor]  # gives its rank's part of a sum
 
 
-def _pairs_apart(projection: Tensor, dim: int) -> Tensor:
-    """Reorders each head so that adjacent pairs turn as halves do. Scores are the same if queries and keys agree."""
-    return projection.unflatten(0, (-1, dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+class Layer(Protocol):
+    norm: Tensor  # the gain of the norm that it begins with, which the decoder applies
+
+    def new_store(self, slots: int, seats: int) -> Store: ...
+
+    def __call__(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor, Tensor | None]:
+        """Two terms of the residual stream, which the next norm adds."""
 
 
-def _mlp_weights(weights: Weights, hidden: int, inner: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
-    own = ranks.share(inner)
-    if weights.shape("gate_up_proj.weight"):
-        parts = [weights.read("gate_up_proj.weight", (2 * inner, hidden), half) for half in _halves(own, inner)]
-    else:
-        parts = [weights.read(f"{part}_proj.weight", (inner, hidden), own) for part in ("gate", "up")]
-    return torch.cat(parts), weights.read("down_proj.weight", (hidden, inner), _ALL, own)
-
-
-class Mlp:
-    def __init__(self, weights: Weights, hidden: int, inner: int, ranks: Ranks) -> None:
-        self.gate_up, self.down = map(Linear, _mlp_weights(weights, hidden, inner, ranks))
-
-    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return self.down(kernels.gated_silu(self.gate_up(x)))
-
-
-class Experts:
-    def __init__(self, weights: Weights, hidden: int, spec: ExpertSpec, ranks: Ranks) -> None:
-        self.spec = spec
-        self.router = weights.read("gate.weight", (spec.count, hidden))
-        if weights.has("experts.gate_up_proj"):
-            own = ranks.share(spec.inner)
-            # Qwen3-VL-MoE is published with these tensors transposed.
-            shapes = (spec.count, 2 * spec.inner, hidden), (spec.count, hidden, spec.inner)
-            transposed = weights.shape("experts.down_proj") not in (None, shapes[1])
-
-            def read(name: str, shape: tuple[int, int, int], rows: slice, columns: slice) -> Tensor:
-                if not transposed:
-                    return weights.read(name, shape, _ALL, rows, columns)
-                return weights.read(name, (shape[0], shape[2], shape[1]), _ALL, columns, rows).mT.contiguous()
-
-            halves = [read("experts.gate_up_proj", shapes[0], half, _ALL) for half in _halves(own, spec.inner)]
-            self.gate_up, self.down = torch.cat(halves, 1), read("experts.down_proj", shapes[1], _ALL, own)
-        else:
-            each = [_mlp_weights(weights.under(f"experts.{i}."), hidden, spec.inner, ranks) for i in range(spec.count)]
-            self.gate_up, self.down = map(torch.stack, zip(*each))
-        if spec.shared_inner:
-            self.shared = Mlp(weights.under("shared_expert."), hidden, spec.shared_inner, ranks)
-            self.shared_gate = weights.read("shared_expert_gate.weight", (1, hidden))
-
-    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        scores = F.linear(x, self.router)
-        out = kernels.mix_experts(x, scores, self.gate_up, self.down, self.spec.top_k, self.spec.renormalise)
-        if self.spec.shared_inner:
-            out.addcmul_(F.linear(x, self.shared_gate).sigmoid_(), self.shared(x, kernels))
-        return out
-
-
-class Layer:
-    def __init__(self, weights: Weights, spec: DecoderSpec, index: int, ranks: Ranks) -> None:
-        attention, dim, hidden = weights.under("self_attn."), spec.head_dim, spec.hidden
-        own, kv = (slice(s.start * dim, s.stop * dim) for s in head_shares(spec, ranks.rank, ranks.size))
-        parts = ("q", spec.heads * dim, own), ("k", spec.kv_heads * dim, kv), ("v", spec.kv_heads * dim, kv)
-
-        def fused(kind: str, *columns: int) -> Tensor:
-            q, k, v = (attention.read(f"{name}_proj.{kind}", (n, *columns), rows) for name, n, rows in parts)
-            return torch.cat([_pairs_apart(q, dim), _pairs_apart(k, dim), v] if spec.adjacent_pairs else [q, k, v])
-
-        self.qkv = Linear(fused("weight", hidden), fused("bias") if spec.qkv_bias else None)
-        out_bias = attention.read("o_proj.bias", (hidden,)) if spec.out_bias and ranks.rank == 0 else None
-        self.out = Linear(attention.read("o_proj.weight", (hidden, spec.heads * dim), _ALL, own), out_bias)
-        self.qk_gains = None
-        if spec.qk_norm:
-            self.qk_gains = torch.stack([attention.read(f"{name}_norm.weight", (dim,)) for name in "qk"])
-        self.attention_norm = weights.read("input_layernorm.weight", (hidden,))
-        self.mlp_norm = weights.read("post_attention_layernorm.weight", (hidden,))
+class LlamaLayer:
+    def __init__(self, shard: Shard, spec: DecoderSpec, index: int, mlp: Mixer) -> None:
+        self._add_norm, self._sum, self._eps, self._index = shard.kernels.add_norm, shard.ranks.sum, spec.eps, index
+        self._attention, self._mlp = Attention(shard.under("self_attn."), spec, index), mlp
+        self.norm = shard.gain("input_layernorm", spec.hidden)
+        self._mlp_norm = shard.gain("post_attention_layernorm", spec.hidden)
         outputs = ("self_attn", "mlp") if spec.output_norms else ()
-        self.output_norms = [weights.read(f"post_{part}_layernorm.weight", (hidden,)) for part in outputs]
-        self.mlp: Mlp | Experts
-        if spec.experts and index in spec.experts.layers:
-            self.mlp = Experts(weights.under("mlp."), hidden, spec.experts, ranks)
-        else:
-            self.mlp = Mlp(weights.under("mlp."), hidden, spec.inner, ranks)
+        self._output_norms = [shard.gain(f"post_{part}_layernorm", spec.hidden) for part in outputs]
 
+    def new_store(self, slots: int, seats: int) -> Store:
+        return self._attention.new_store(slots, seats)
 
-@dataclass(frozen=True)
-class Cache:
-    kv: Tensor  # [layers, 2, slots, KV heads, dim]
-    # The residual stream before `tap_layer` is paged like the KV, so a prefix hit has those rows too.
-    tap_layer: int | None = None
-    taps: Tensor | None = None  # [slots, hidden]
+    def __call__(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        x = self._sum(self._attention(x, step))
+        if self._output_norms:
+            x, _ = self._add_norm(x, None, self._output_norms[0], self._eps)
+        x, residual = self._add_norm(x, residual, self._mlp_norm, self._eps)
+        x = self._mlp(x, step)
+        if step.deepstack and self._index < step.deepstack[1].shape[1]:
+            x.index_add_(0, step.deepstack[0], step.deepstack[1][:, self._index])  # on rank 0; the sum spreads it
+        x = self._sum(x)
+        if self._output_norms:
+            x, _ = self._add_norm(x, None, self._output_norms[1], self._eps)
+        return x, residual
 
 
 class Decoder:
     """From input embeddings to the residual stream."""
 
+    marked: ClassVar[bool] = False  # its steps carry `Marks`
+    final_norm_name: ClassVar[str] = "norm"
+    adapters: Adapters | None = None
+
     def __init__(self, spec: DecoderSpec, weights: Weights, kernels: Kernels, ranks: Ranks) -> None:
-        self.spec, self.kernels, self.ranks = spec, kernels, ranks
-        self.device, self.dtype = weights.device, weights.dtype
-        self.layers = [Layer(weights.under(f"layers.{i}."), spec, i, ranks) for i in range(spec.layers)]
+        self.spec, self.kernels = spec, kernels
+        shard = Shard(weights, kernels, ranks, self.adapters)
+        self.layers = [self.new_layer(shard.under(f"layers.{index}."), index) for index in range(spec.layers)]
         self.kv_heads = len(range(spec.kv_heads)[head_shares(spec, ranks.rank, ranks.size)[1]])
-        self._final_norm = weights.read("norm.weight", (spec.hidden,))
-        self._frequencies = torch.tensor(spec.frequencies, device=self.device)
-        self._axes = torch.tensor(spec.axes, device=self.device)
+        self._final_norm = shard.gain(self.final_norm_name, spec.hidden)
+        self._rotary = Rotary(spec, weights.device)
 
-    def bytes_per_slot(self, tapped: bool) -> int:
-        values = self.spec.layers * 2 * self.kv_heads * self.spec.head_dim + tapped * self.spec.hidden
-        return values * self.dtype.itemsize
+    def new_layer(self, shard: Shard, index: int) -> Layer:
+        return LlamaLayer(shard, self.spec, index, self.new_mlp(shard.under("mlp."), index))
 
-    def new_cache(self, slots: int, tap_layer: int | None = None) -> Cache:
-        kv = self._final_norm.new_empty(self.spec.layers, 2, slots, self.kv_heads, self.spec.head_dim)
-        return Cache(kv, tap_layer, None if tap_layer is None else kv.new_empty(slots, self.spec.hidden))
+    def new_mlp(self, shard: Shard, index: int) -> Mixer:
+        if self.spec.experts and index in self.spec.experts.layers:
+            return SparseMlp(shard, self.spec, self.spec.experts)
+        return Mlp(shard, self.spec, self.spec.inner)
 
-    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines for positions of shape [3, tokens]."""
-        angles = positions.T.index_select(1, self._axes) * self._frequencies
-        return angles.cos() * self.spec.rope_gain, angles.sin() * self.spec.rope_gain
+    def mark(self, request: Request, marks: np.ndarray) -> None:
+        """Fills in a new request's marks, which begin as zeros, if this decoder is `marked`."""
+
+    def rotation(self, positions: Tensor, marks: Marks | None = None) -> tuple[Tensor, ...]:
+        return self._rotary(positions, marks.long if marks else None)
+
+    def steps(self, x: Tensor, step: Step) -> Iterable[Step]:
+        """The step as each layer sees it."""
+        return repeat(step)
+
+    def new_cache(self, slots: int, tap_layer: int | None = None, seats: int = 0) -> Cache:
+        taps = None if tap_layer is None else self._final_norm.new_empty(slots, self.spec.hidden)
+        return Cache([layer.new_store(slots, seats) for layer in self.layers], tap_layer, taps)
 
     def forward(
         self,
         x: Tensor,
-        rotation: tuple[Tensor, Tensor],
+        rotation: tuple[Tensor, ...],
         pages: Pages,
         cache: Cache,
-        deepstack: tuple[Tensor, Tensor] | None = None,
+        deepstack: Deepstack | None = None,
+        marks: Marks | None = None,
     ) -> Tensor:
-        """`deepstack` is token indexes, and the [rows, layers, hidden] added after the first layers."""
-        kernels, eps, residual = self.kernels, self.spec.eps, None
-        for index, (layer, kv) in enumerate(zip(self.layers, cache.kv)):
-            x, residual = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            self._tap(index, residual, pages, cache)
-            queries = kernels.rotate_and_store(layer.qkv(x), *rotation, layer.qk_gains, eps, kv, pages.slots)
-            seen = kernels.attend(queries, kv, pages).flatten(1)
-            x = self.ranks.sum(layer.out(seen))
-            if layer.output_norms:
-                x, _ = kernels.add_norm(x, None, layer.output_norms[0], eps)
-            x, residual = kernels.add_norm(x, residual, layer.mlp_norm, eps)
-            x = layer.mlp(x, kernels)
-            if deepstack and index < deepstack[1].shape[1]:
-                x.index_add_(0, deepstack[0], deepstack[1][:, index])  # on rank 0; the sum spreads it
-            x = self.ranks.sum(x)
-            if layer.output_norms:
-                x, _ = kernels.add_norm(x, None, layer.output_norms[1], eps)
-        assert residual is not None
-        x = x + residual
+        steps, residual = self.steps(x, Step(rotation, pages, cache, deepstack, marks)), None
+        for index, (layer, step) in enumerate(zip(self.layers, steps)):
+            x, stream = self.kernels.add_norm(x, residual, layer.norm, self.spec.eps)
+            self._tap(index, stream, pages, cache)
+            x, residual = layer(x, stream, step)
+        if residual is not None:
+            x = x + residual
         self._tap(len(self.layers), x, pages, cache)
         return x
 

@@ -14,6 +14,7 @@ from omnistage.stages.llm.outputs import OutputProcessor, Sampled, due, to_host
 from omnistage.stages.llm.request import Request, Update
 from omnistage.stages.llm.sampler import sample
 from omnistage.stages.llm.scheduler import Scheduler, Span
+from omnistage.stages.llm.step import Deepstack
 
 
 @dataclass
@@ -32,12 +33,15 @@ class Engine:
 
     def __init__(self, model: Model, max_logits_len: int = 256, overlap: bool | None = None) -> None:
         self.model = model
-        self.scheduler = Scheduler[Request](model.pool, model.max_step_tokens)
+        self.scheduler: Scheduler[Request] = model.new_scheduler(model.max_step_tokens)
         self._outputs = OutputProcessor(model, max_logits_len)
         self._overlap = model.device.type == "cuda" if overlap is None else overlap
         self._flight: _Flight | None = None
 
     def add(self, request: Request) -> None:
+        if self.model.decoder.marked:
+            request.marks = np.zeros((3, request.prompt_length + 1), np.int32)
+            self.model.decoder.mark(request, request.marks)
         self.scheduler.add(request)
 
     def remove(self, request: Request) -> None:
@@ -67,8 +71,8 @@ class Engine:
             self._collect()
         return worked
 
-    def _inputs(self, spans: list[Span[Request]]) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """The input embeddings, and the deepstack features."""
+    def _inputs(self, spans: list[Span[Request]]) -> tuple[Tensor, Deepstack | None, Tensor]:
+        """The input embeddings, the deepstack features and the ids."""
         device, ids, media = self.model.device, list[int](), list[tuple[np.ndarray, Tensor]]()
         for request, start, stop in spans:
             media += [(at + len(ids), rows) for at, rows in request.media_in(start, stop)]
@@ -87,7 +91,7 @@ class Engine:
             if rows.shape[1] > 1:
                 deep_at.append(index)
                 deep_rows.append(rows[:, 1:])
-        return x, (torch.cat(deep_at), torch.cat(deep_rows)) if deep_at else None
+        return x, (torch.cat(deep_at), torch.cat(deep_rows)) if deep_at else None, tokens
 
     def _sample(self, spans: list[Span[Request]]) -> _Flight:
         offsets = accumulate((stop - start for _, start, stop in spans), initial=0)

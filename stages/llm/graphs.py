@@ -19,12 +19,17 @@ def graph_sizes(largest: int) -> list[int]:
 class Graphs(Generic[Result]):
     """`run(size)` must read only buffers that outlive it. A result holds until the next replay of any size."""
 
-    def __init__(self, run: Callable[[int], Result], sizes: list[int]) -> None:
+    def __init__(
+        self, run: Callable[[int], Result], sizes: list[int], prepare: Callable[[int], object] | None = None
+    ) -> None:
+        """`prepare(size)` fills those buffers for the warm-up."""
         self.sizes = sizes
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Result]] = {}
         gc.collect()  # freeing an earlier graph in the middle of a capture would spoil it
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
+            if prepare:
+                prepare(size)
             run(size)  # compiles the kernels, which capture cannot
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):

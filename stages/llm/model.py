@@ -1,13 +1,12 @@
 """A decoder with its embedding, head, KV cache and CUDA graphs. Other ranks mirror rank 0's calls."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -15,21 +14,20 @@ from omnistage.stages.checkpoint import Weights
 from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import TRITON, Kernels, kernels_for
 from omnistage.stages.kernels.attention import PAGE
-from omnistage.stages.kernels.linear import Linear
 from omnistage.stages.llm.batch import Batch, upload
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.decoder import Decoder
-from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.ranks import Ranks
+from omnistage.stages.llm.replay import MOST_ROWS, StepGraphs
+from omnistage.stages.llm.scheduler import Scheduler, Span
 from omnistage.stages.llm.scheduler import Sequence as KvSequence
-from omnistage.stages.llm.scheduler import Span
+from omnistage.stages.llm.seats import SeatedScheduler
+from omnistage.stages.llm.shard import Embedding
 from omnistage.stages.llm.spec import DecoderSpec
+from omnistage.stages.llm.step import Deepstack
 from omnistage.stages.runner import StageContext
 
 _GB = 2**30
-_GRAPH_TOKENS = 256
-# In a graph each prompt token reads its keys alone. Past this many reads the tiled kernel wins.
-_GRAPH_PROMPT_KEYS = 100_000
 
 
 class EngineSettings(BaseModel):
@@ -49,6 +47,8 @@ class Layout:
     embedding: str = "embed_tokens.weight"
     embedding_width: int | None = None
     tap_layer: int | None = None  # what a talker reads; the layer count means after the final norm
+    deepstack_layers: int = 0  # that a picture brings; a step with any other count replays no CUDA graph
+    decoder: Callable[[DecoderSpec, Weights, Kernels, Ranks], Decoder] = Decoder
 
 
 class Model:
@@ -59,13 +59,14 @@ class Model:
         self.device, self.dtype = layout.body.device, layout.body.dtype
         self.kernels = kernels or kernels_for(self.device)
         self.ranks = ranks or Ranks(context.rank, context.ranks, context.rendezvous, context.device)
-        self.decoder = Decoder(spec, layout.body, self.kernels, self.ranks)
-        self._own_tokens = own = self.ranks.share(spec.vocabulary)
+        self.decoder = layout.decoder(spec, layout.body, self.kernels, self.ranks)
         width = layout.embedding_width or spec.hidden
-        head = self._embedding = layout.body.read(layout.embedding, (spec.vocabulary, width), own)
+        self._embedding = Embedding(layout.body, layout.embedding, width, spec, self.ranks)
+        head = self._embedding.table
         if layout.head:
+            own = self.ranks.share(spec.vocabulary)
             head = layout.head[0].read(layout.head[1], (spec.vocabulary, spec.hidden), own)
-        self._head = Linear(head)
+        self._head = self.kernels.linear(head)
         del head  # the cache is sized by what is free
 
         settings = EngineSettings.model_validate(context.config)
@@ -74,27 +75,39 @@ class Model:
         # Speech needs a token and a frame every 80 ms, so prompts must not make a step long.
         speaks = tap_layer is not None or "codes" in context.ports
         self.max_step_tokens = settings.max_step_tokens or ((1024 if speaks else 4096) if on_gpu else 256)
-        blocks, self.max_length = self._size_cache(context, settings, tap_layer is not None)
-        self.pool = BlockPool(blocks)
-        self.cache = self.decoder.new_cache(blocks * PAGE, tap_layer)
+        seats = self._count_seats(context)
+        blocks, self.max_length = self._size_cache(context, settings, tap_layer, seats)
+        self.pool, self._seats = BlockPool(blocks), BlockPool(seats) if seats else None
+        self.cache = self.decoder.new_cache(blocks * PAGE, tap_layer, seats)
         self._stream = torch.empty(0)  # the last step's residual stream
-        self.graphs: Graphs[Tensor] | None = None
+        self.graphs: StepGraphs | None = None
         if on_gpu and self.kernels is TRITON:
-            self._compile_prefill()
-            if settings.cuda_graphs and self.ranks.backend != "gloo":  # gloo cannot be captured
-                self._capture(context.max_batch)
+            graphed = settings.cuda_graphs and self.ranks.backend != "gloo"  # gloo cannot be captured
+            self._warm_up(MOST_ROWS if graphed else 256)
+            if graphed:
+                self._capture(context.max_batch, layout.deepstack_layers)
+
+    def new_scheduler(self, max_step_tokens: int) -> Scheduler[Any]:
+        if self._seats:
+            return SeatedScheduler(self.pool, max_step_tokens, self._seats)
+        return Scheduler(self.pool, max_step_tokens, self.spec.rope.long_after)
 
     def embed(self, ids: Tensor) -> Tensor:
         with self._mirrored("embed", len(ids)):
             return self._embed(ids)
 
-    def forward(self, spans: Sequence[Span[Any]], x: Tensor, deepstack: tuple[Tensor, Tensor] | None = None) -> None:
+    def forward(
+        self,
+        spans: Sequence[Span[Any]],
+        x: Tensor,
+        deepstack: Deepstack | None = None,
+        ids: Tensor | None = None,
+    ) -> None:
         """Computes the spans from their input embeddings. `hidden` and `logits` then read the result."""
-        prompt_keys = sum((stop - start) * stop for _, start, stop in spans if stop - start > 1)
-        graphed = self.graphs and not deepstack and prompt_keys <= _GRAPH_PROMPT_KEYS
-        batch = Batch.pack(spans, self.graphs.size_for(len(x)) if self.graphs and graphed else None)
+        framed = self.graphs.pack(spans, len(x), deepstack) if self.graphs else None
+        batch = framed or Batch.pack(spans, None, self.decoder.marked)
         with self._mirrored("forward", tuple(batch)):
-            self._forward(batch, x, deepstack)
+            self._forward(batch, x, deepstack, ids)
 
     def hidden(self, rows: Sequence[int]) -> Tensor:
         """The final norm runs on the rows that are asked for, and no others."""
@@ -118,7 +131,7 @@ class Model:
                     self._embed(torch.empty(count, dtype=torch.int64, device=self.device))
                 case ["forward", fields]:
                     batch = Batch(*fields)
-                    self._forward(batch, self._embedding.new_empty(sum(batch.runs), self.spec.hidden), None)
+                    self._forward(batch, self._zeros(sum(batch.runs)))
                 case ["logits", rows]:
                     self._logits(rows)
 
@@ -133,63 +146,64 @@ class Model:
         except Exception as error:
             raise BrokenRunnerError(f"the ranks are out of step: {error}") from error
 
+    def _zeros(self, rows: int) -> Tensor:
+        return torch.zeros(rows, self.spec.hidden, device=self.device, dtype=self.dtype)
+
     def _embed(self, ids: Tensor) -> Tensor:
-        if self.ranks.size == 1:
-            return F.embedding(ids, self._embedding)
-        local = self.ranks.spread(ids.contiguous()) - self._own_tokens.start
-        inside = local.clamp(0, len(self._embedding) - 1)
-        return self.ranks.sum(F.embedding(inside, self._embedding) * (local == inside)[:, None])
+        return self._embedding(self.ranks.spread(ids.contiguous()) if self.ranks.size > 1 else ids)
 
     def _logits(self, rows: Sequence[int]) -> Tensor:
-        return self.ranks.join(self._head(self.hidden(rows)), self.spec.vocabulary)
+        logits = self.ranks.join(self._head(self.hidden(rows)), self.spec.vocabulary)
+        return (logits / cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else logits
 
-    def _forward(self, batch: Batch, x: Tensor, deepstack: tuple[Tensor, Tensor] | None) -> None:
-        x, data = self.ranks.spread(x), batch.upload(self.device)
-        if self.graphs and batch.graphed:
-            self._graph_data[: len(data)] = data
-            self._graph_inputs[: len(x)] = x
-            self._stream = self.graphs.replay(batch.rows)
-        else:
-            self._stream = self._run(batch, data, x, deepstack)
+    def _forward(self, batch: Batch, x: Tensor, deepstack: Deepstack | None = None, ids: Tensor | None = None) -> None:
+        x, graphs = self.ranks.spread(x), self.graphs if batch.graphed else None
+        data = graphs.load(batch) if graphs else batch.upload(self.device)
+        if marks := batch.marks(data):
+            if ids is not None:
+                marks.ids[: len(ids)] = ids
+            self.ranks.spread(marks.ids)
+        self._stream = graphs.replay(batch, x, deepstack) if graphs else self._run(batch, data, x, deepstack)
 
-    def _run(self, batch: Batch, data: Tensor, x: Tensor, deepstack: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        positions, pages = batch.unpack(data, self.decoder.kv_heads)
-        return self.decoder.forward(x, self.decoder.rotation(positions), pages, self.cache, deepstack)
+    def _run(self, batch: Batch, data: Tensor, x: Tensor, deepstack: Deepstack | None = None) -> Tensor:
+        (positions, pages), marks = batch.unpack(data, self.decoder.kv_heads), batch.marks(data)
+        return self.decoder.forward(x, self.decoder.rotation(positions, marks), pages, self.cache, deepstack, marks)
 
-    def _compile_prefill(self) -> None:
-        """Runs the tiled kernels once over the scratch block, so that no request waits for one to compile or load."""
-        for tokens in (PAGE, *range(_GRAPH_TOKENS, self.max_step_tokens + 1, 128)):
+    def _warm_up(self, least_tokens: int) -> None:
+        """Runs eager steps over the scratch block, so that no request waits for a kernel to compile or load."""
+        for tokens in (PAGE, *range(least_tokens, self.max_step_tokens + 1, 128)):
             sequence = KvSequence(np.zeros((3, tokens)))
             sequence.blocks = [0] * -(-tokens // PAGE)
-            batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)])
-            self._run(batch, batch.upload(self.device), self._embedding.new_zeros(tokens + 1, self.spec.hidden))
+            batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)], None, self.decoder.marked)
+            batch = batch._replace(varied=self.decoder.marked)
+            self._run(batch, batch.upload(self.device), self._zeros(tokens + 1))
 
-    def _capture(self, max_batch: int) -> None:
-        largest = max(max_batch, _GRAPH_TOKENS)
-        longest = Batch.longest(largest, max_batch * -(-self.max_length // PAGE))
-        self._graph_data = torch.zeros(longest, dtype=torch.int32, device=self.device)
-        self._graph_inputs = self._embedding.new_zeros(largest, self.spec.hidden)
+    def _capture(self, max_batch: int, deepstack_layers: int) -> None:
+        limits = max_batch, self.max_step_tokens, -(-self.max_length // PAGE)
+        self.graphs = StepGraphs(self._run, self._zeros(1 + deepstack_layers), *limits, self.decoder.marked)
 
-        def run(rows: int) -> Tensor:
-            padding = Batch.pack([], rows)
-            if not torch.cuda.is_current_stream_capturing():
-                data = padding.upload(self.device)
-                self._graph_data[: len(data)] = data
-            return self._run(padding, self._graph_data, self._graph_inputs[:rows])
+    def _count_seats(self, context: StageContext) -> int:
+        """For recurrent states: a seat for each sequence and a saved one, in at most half of the memory."""
+        if not (seat_bytes := self.decoder.new_cache(0, seats=1).nbytes):
+            return 0
+        fitting = self.ranks.least(self._spare_bytes(context) // 2 // seat_bytes)
+        return 1 + max(2, min(2 * context.max_batch, fitting))  # the first is scratch, and a prefix hit takes two
 
-        self.graphs = Graphs(run, graph_sizes(largest))
-
-    def _size_cache(self, context: StageContext, settings: EngineSettings, tapped: bool) -> tuple[int, int]:
+    def _size_cache(
+        self, context: StageContext, settings: EngineSettings, tap_layer: int | None, seats: int
+    ) -> tuple[int, int]:
         """The cache's blocks, and the longest sequence."""
         asked = settings.max_model_len or context.max_seq
         if asked > self.spec.max_positions:
             raise ConfigError(f"max_model_len is {asked}, but the model has {self.spec.max_positions} positions")
         length = asked or self.spec.max_positions
-        block_bytes = self.decoder.bytes_per_slot(tapped) * PAGE
+        block_bytes = self.decoder.new_cache(PAGE, tap_layer).nbytes
         if settings.kv_cache_gb:
             blocks = int(settings.kv_cache_gb * _GB) // block_bytes
         else:
-            blocks = min(self._spare_bytes(context) // block_bytes, 2 * context.max_batch * -(-length // PAGE) + 1)
+            seated = seats * self.decoder.new_cache(0, seats=1).nbytes
+            spare = self._spare_bytes(context) - seated
+            blocks = min(spare // block_bytes, 2 * context.max_batch * -(-length // PAGE) + 1)
         blocks = self.ranks.least(blocks)
         room = max(0, blocks - 1) * PAGE
         if room < (asked or PAGE):

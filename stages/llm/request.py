@@ -74,6 +74,10 @@ class Request(Sequence):
         live = [w.start for w in self.wants if w.kind not in STORED_KINDS and w.start < w.stop]
         return min([self.length - 1, *live])
 
+    def rows_of(self, *placeholders: int | None) -> np.ndarray:
+        """A mask of the prompt: where media stand in for these tokens."""
+        return np.isin(self.ids, [token for token in placeholders if token is not None]) & np.less(self.identities, 0)
+
     def media_in(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indexes from `start`, and their rows."""
         for media in self.media if start < self.prompt_length else ():

@@ -10,6 +10,8 @@ import numpy as np
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.blocks import BlockPool
 
+VARIANT, BEHIND, AHEAD = range(3)  # the rows of a sequence's marks; `Marks` says what they mean
+
 
 class Sequence:
     """Positions [0, computed) are in `blocks`; the inputs of [computed, length) are known."""
@@ -24,6 +26,10 @@ class Sequence:
         self.cached: int | None = None  # positions that the prefix cache gave at the first start
         self.published = 0
         self.position_shift = float(positions.max()) + 1 - self.prompt_length
+        self.marks: np.ndarray | None = None  # [3, prompt + 1]; the last column is every later token's
+        self.long = False  # it takes LongRoPE's long frequencies
+        self.seats: list[int] = []  # a step reads its recurrent state from the first, and writes it to the last
+        self.cuts: tuple[int, ...] = ()  # positions at which a chunk must end
         self._digests: list[bytes] = []
 
     @property
@@ -36,8 +42,22 @@ class Sequence:
         count = min(positions, len(self.identities)) // PAGE if self.shares_prefix else 0
         for index in range(len(self._digests), count):
             content = array("q", self.identities[index * PAGE : (index + 1) * PAGE]).tobytes()
+            if self.marks is not None:  # the same tokens under another adapter or RoPE have other keys
+                content += self.marks_in(index * PAGE, (index + 1) * PAGE).tobytes() + bytes([self.long])
             self._digests.append(hashlib.sha256((self._digests[-1] if index else b"") + content).digest())
         return self._digests[:count]
+
+    def marks_in(self, start: int, stop: int) -> np.ndarray:
+        assert self.marks is not None
+        return self.marks.take(np.arange(start, stop), 1, mode="clip")
+
+    def chunk_end(self, stop: int) -> int:
+        """A picture that attends both ways is computed whole, even past the step's budget."""
+        stop = min([stop, *(cut for cut in self.cuts if cut > self.computed)])
+        return stop + int(self.marks_in(stop - 1, stop)[AHEAD, 0])
+
+    def turn_long(self) -> None:
+        self.long, self._digests = True, []
 
     def slots(self, start: int, stop: int) -> np.ndarray:
         positions = np.arange(start, stop)
@@ -57,10 +77,10 @@ class Span(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """First come, first served. When the cache is full the youngest is pre-empted, to be recomputed."""
 
-    def __init__(self, pool: BlockPool, max_step_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, max_step_tokens: int, long_after: int | None = None) -> None:
         self.pool = pool
         self.preemptions = self.cache_queries = self.cache_hits = 0
-        self._max_step_tokens = max_step_tokens
+        self._max_step_tokens, self._long_after = max_step_tokens, long_after
         self._sequences: dict[S, None] = {}
 
     def metrics(self) -> dict[str, float]:
@@ -87,6 +107,9 @@ class Scheduler(Generic[S]):
         """Decodes come first, so that a long prompt never starves them."""
         ready = [s for s in self._sequences if s in active and s.computed < s.length]
         for sequence in ready:
+            if self._long_after and sequence.length > self._long_after and not sequence.long:
+                sequence.turn_long()
+                self.reset(sequence)  # every key changes, so it is recomputed
             if sequence.blocks:
                 self._grow(sequence, active)
         running = [sequence for sequence in ready if sequence.blocks]
@@ -99,9 +122,13 @@ class Scheduler(Generic[S]):
                 backlog += sequence.length - sequence.computed
         spans, budget = [], self._max_step_tokens
         for sequence in sorted(running, key=lambda s: s.length - s.computed > 1):
-            if count := min(budget, sequence.length - sequence.computed):
-                spans.append(Span(sequence, sequence.computed, sequence.computed + count))
-                budget -= count
+            if budget <= 0:
+                break
+            stop = min(sequence.computed + budget, sequence.length)
+            if sequence.marks is not None and sequence.computed < sequence.prompt_length:
+                stop = sequence.chunk_end(stop)
+            spans.append(Span(sequence, sequence.computed, stop))
+            budget -= stop - sequence.computed
         return spans
 
     def commit(self, spans: list[Span[S]]) -> None:
@@ -115,18 +142,21 @@ class Scheduler(Generic[S]):
                 sequence.published = len(digests)
 
     def _start(self, sequence: S, active: Collection[S]) -> bool:
-        while True:
-            known = self.pool.match(sequence.digests(sequence.reusable))
-            if blocks := self.pool.acquire(known, -(-sequence.length // PAGE) - len(known)):
-                break
+        while (known := self._take(sequence, sequence.digests(sequence.reusable))) is None:
             if not self._preempt([s for s in self._sequences if s not in active]):
                 return False
-        sequence.blocks, sequence.computed, sequence.published = blocks, len(known) * PAGE, len(known)
+        sequence.computed, sequence.published = known * PAGE, known
         if sequence.cached is None:
             sequence.cached = sequence.computed
             self.cache_queries += sequence.length
             self.cache_hits += sequence.computed
         return True
+
+    def _take(self, sequence: S, digests: list[bytes]) -> int | None:
+        """Gives it its blocks, and tells how many the prefix cache filled. None if there is no room."""
+        known = self.pool.match(digests)
+        sequence.blocks = self.pool.acquire(known, -(-sequence.length // PAGE) - len(known)) or []
+        return len(known) if sequence.blocks else None
 
     def _grow(self, sequence: S, active: Collection[S]) -> None:
         while sequence.blocks and len(sequence.blocks) * PAGE < sequence.length:

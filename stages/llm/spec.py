@@ -1,12 +1,13 @@
 """The description of a decoder, read from a transformers text config."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from omnistage.stages.errors import ConfigError
+from omnistage.stages.errors import ConfigError, listed
+from omnistage.stages.kernels.activation import Activation
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,19 @@ class ExpertSpec:
     layers: frozenset[int]
 
 
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...] = ()  # of the pairs that turn
+    gain: float = 1.0
+    axes: tuple[int, ...] = ()  # which of the three positions turns each pair; by default the first
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for the whole of a sequence longer than `long_after`
+    long_after: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
+    """Where layers differ, each is built from a spec of its own."""
+
     layers: int
     hidden: int
     heads: int
@@ -30,15 +42,48 @@ class DecoderSpec:
     vocabulary: int
     max_positions: int
     eps: float
-    frequencies: tuple[float, ...]
-    axes: tuple[int, ...]  # which of the three positions turns each frequency
-    rope_gain: float
-    qkv_bias: bool
-    out_bias: bool
-    qk_norm: bool
-    experts: ExpertSpec | None
+    rope: Rope = Rope()
+    activation: Activation = "silu"
+    experts: ExpertSpec | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    value_norm: bool = False
+    keys_are_values: bool = False  # before their norms and RoPE
+    attention_scale: float | None = None  # by default one over the root of head_dim
+    kv_layer: int | None = None  # an earlier layer whose keys and values this one reads
     adjacent_pairs: bool = False  # RoPE turns neighbouring dimensions together, not the two halves of a head
     output_norms: bool = False  # attention and MLP outputs are normed before they join the residual stream
+    embedding_scale: float | None = None
+    stand_ins: Mapping[int, int] = field(default_factory=dict)  # tokens that take another's embedding
+    logit_cap: float | None = None
+
+
+def refuse(options: Mapping[str, Any]) -> None:
+    for option, value in options.items():
+        if value:
+            raise ConfigError(f"{option} is set, which is not supported")
+
+
+def expect(option: str, value: Any, *supported: str) -> Any:
+    if value not in supported:
+        raise ConfigError(f"{option} is {value!r}, expected one of {listed(supported)}")
+    return value
+
+
+def dimensions(config: Any, eps: float) -> DecoderSpec:
+    """The sizes, which every family names alike."""
+    return DecoderSpec(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        inner=config.intermediate_size,
+        vocabulary=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+        eps=eps,
+    )
 
 
 def describe(
@@ -46,34 +91,21 @@ def describe(
     *,
     qkv_bias: bool = False,
     qk_norm: bool = False,
-    axes: Sequence[int] | None = None,
+    axes: Sequence[int] = (),
     adjacent_pairs: bool = False,
+    long_rope: bool = False,
 ) -> DecoderSpec:
     """Llama, with what a family adds to it. Whatever else the config asks for is refused."""
-    if (activation := getattr(config, "hidden_act", "silu")) != "silu":
-        raise ConfigError(f"hidden_act is {activation!r}; only 'silu' is supported")
-    for option in ("use_sliding_window", "mlp_bias"):
-        if getattr(config, option, False):
-            raise ConfigError(f"{option} is set, which is not supported")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, rope_gain = _rope(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1)))
-    if 2 * len(frequencies) != head_dim and not adjacent_pairs:
+    expect("hidden_act", getattr(config, "hidden_act", "silu"), "silu")
+    refuse({option: getattr(config, option, False) for option in ("use_sliding_window", "mlp_bias")})
+    spec, bias = dimensions(config, config.rms_norm_eps), bool(getattr(config, "attention_bias", False))
+    rope = read_rope(config, int(spec.head_dim * config.rope_parameters.get("partial_rotary_factor", 1)))
+    if 2 * len(rope.frequencies) != spec.head_dim and not (long_rope or adjacent_pairs):
         raise ConfigError("partial_rotary_factor is set, which this family does not support")
-    still = [0] * (head_dim // 2 - len(frequencies))  # the pairs that RoPE leaves alone
-    bias = bool(getattr(config, "attention_bias", False))
-    return DecoderSpec(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        inner=config.intermediate_size,
-        vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        eps=config.rms_norm_eps,
-        frequencies=(*frequencies.tolist(), *still),
-        axes=(*(axes or [0] * len(frequencies)), *still),
-        rope_gain=rope_gain,
+    refuse({"rope_type 'longrope'": rope.long_after and not long_rope})
+    return replace(
+        spec,
+        rope=replace(rope, axes=tuple(axes)),
         qkv_bias=qkv_bias or bias,
         out_bias=bias and not qkv_bias,
         qk_norm=qk_norm,
@@ -93,15 +125,21 @@ def interleaved_axes(config: Any) -> list[int]:
     return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(sum(sections))]
 
 
-def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
-    kind = config.rope_parameters.get("rope_type", "default")
+def read_rope(config: Any, dim: int, layer_type: str | None = None) -> Rope:
+    """`dim` of a head's dimensions turn, unless the kind of RoPE says otherwise."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters.get("rope_type", "default")
     if kind in ("default", "mrope"):
-        return 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    if kind not in ("linear", "llama3", "yarn"):
-        raise ConfigError(f"rope_type is {kind!r}, expected 'default', 'linear', 'llama3' or 'yarn'")
+        return Rope(tuple((1.0 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).tolist()))
+    expect("rope_type", kind, "default", "linear", "llama3", "yarn", "longrope", "proportional")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    return ROPE_INIT_FUNCTIONS[kind](config)
+    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    if kind != "longrope":
+        return Rope(tuple(frequencies.tolist()), gain)
+    threshold = parameters["original_max_position_embeddings"]
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=threshold + 1, layer_type=layer_type)
+    return Rope(tuple(frequencies.tolist()), gain, (), tuple(long.tolist()), threshold)
 
 
 def _experts(config: Any) -> ExpertSpec | None:

@@ -6,7 +6,9 @@ import torch
 
 from omnistage.stages.kernels import DEFINITIONS, TRITON
 from omnistage.stages.kernels.attention import PAGE
-from omnistage.stages.llm.batch import Batch
+from omnistage.stages.kernels.experts import Routing
+from omnistage.stages.kernels.mamba import Runs
+from omnistage.stages.llm.batch import Batch, Frame
 from omnistage.stages.llm.scheduler import Sequence, Span
 from support.models import relative_error
 
@@ -43,9 +45,10 @@ def test_add_norm(dtype, adds):
 
 
 @dtypes
-def test_gated_silu(dtype):
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "relu2"])
+def test_activate(dtype, activation):
     x = random(2, 2 * 1030)
-    assert_agrees(lambda k, t: k.gated_silu(x.to(t)), dtype)
+    assert_agrees(lambda k, t: k.activate(x.to(t), activation), dtype)
 
 
 @dtypes
@@ -55,40 +58,103 @@ def test_snake(dtype):
 
 
 @dtypes
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 24, False), (4, 1, 32, True)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 24, ""), (4, 1, 32, "qk"), (4, 2, 512, "qkv"), (3, 0, 32, "q")]
+)
 def test_rotate_and_store(dtype, heads, kv_heads, dim, normed):
-    qkv, angles, gains = random(5, (heads + 2 * kv_heads) * dim), random(5, dim // 2), random(2, dim)
-    before, slots = random(2, 12, kv_heads, dim), torch.tensor([7, 0, 3, 11, 4], dtype=torch.int32, device=DEVICE)
+    qkv, angles, gains = random(5, (heads + 2 * kv_heads) * dim), random(5, dim // 2), random(len(normed[:2]), dim)
+    before = random(2, 12, kv_heads or 1, dim)
+    slots = torch.tensor([7, 0, 3, 11, 4], dtype=torch.int32, device=DEVICE) if kv_heads else None
 
     def compute(kernels, dtype):
         cache, gain = before.to(dtype, copy=True), gains.to(dtype) if normed else None
-        queries = kernels.rotate_and_store(qkv.to(dtype), angles.cos(), angles.sin(), gain, 1e-6, cache, slots)
+        rotation = angles.cos(), angles.sin()
+        queries = kernels.rotate_and_store(qkv.to(dtype), *rotation, gain, 1e-6, cache, slots, "v" in normed)
         return torch.cat([queries.flatten(), cache.flatten()])
 
     assert_agrees(compute, dtype)
 
 
-@dtypes
-@pytest.mark.parametrize(
-    ("runs", "graph_rows", "splits"),
-    [
-        ([(0, 1), (99, 100), (20, 90), (0, 3), (15, 16)], None, 3),
-        ([(70, 71), (16, 17)], None, 1),
-        ([(40, 41), (30, 35)], 8, 2),
-    ],
-)
-def test_paged_attention(dtype, runs, graph_rows, splits):
-    heads, kv_heads, dim = 6, 2, 24
+def paged(runs, frame, splits):
     blocks, spans = (torch.randperm(39) + 1).tolist(), []
     for start, stop in runs:
         sequence = Sequence(np.zeros((3, 10)))
         sequence.blocks = [blocks.pop() for _ in range(-(-stop // PAGE))]
         spans.append(Span(sequence, start, stop))
-    batch = Batch.pack(spans, graph_rows)
-    _, pages = batch.unpack(batch.upload(DEVICE), kv_heads)
+    batch = Batch.pack(spans, frame)
+    _, pages = batch.unpack(batch.upload(DEVICE), 1)
     pages.splits = splits
-    queries, cache = random(batch.rows, heads, dim), random(2, 40 * PAGE, kv_heads, dim)
-    assert_agrees(lambda k, t: k.attend(queries.to(t), cache.to(t), pages)[: sum(batch.runs)], dtype)
+    return pages
+
+
+def check_attention(dtype, pages, heads, kv_heads, dim, scale=None):
+    queries, cache = random(len(pages.slots), heads, dim), random(2, 40 * PAGE, kv_heads, dim)
+    assert_agrees(lambda k, t: k.attend(queries.to(t), cache.to(t), pages, scale)[: sum(pages.runs)], dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("runs", "frame", "splits"),
+    [
+        ([(0, 1), (99, 100), (20, 90), (0, 3), (15, 16)], None, 3),
+        ([(70, 71), (16, 17)], None, 1),
+        ([(40, 41), (30, 35)], Frame(8, 8), 2),
+        ([(40, 41), (7, 8), (9, 10), (30, 100), (0, 3)], Frame(80, 2, 6), 2),
+        ([(40, 41), (30, 50)], Frame(32, 4, 3), 2),
+    ],
+)
+def test_paged_attention(dtype, runs, frame, splits):
+    check_attention(dtype, paged(runs, frame, splits), 6, 2, 24)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [(torch.float32, 24), *(pytest.param(torch.bfloat16, dim, marks=pytest.mark.gpu) for dim in (128, 256, 512))]
+    + [(torch.float32, 512)] * (not GPU),  # a GPU takes minutes to compile that in float32
+)
+@pytest.mark.parametrize(("last", "frame"), [((20, 90), None), ((50, 57), Frame(12, 12))])
+def test_paged_attention_in_a_window_and_both_ways(dtype, dim, last, frame):
+    pages = paged([(99, 100), (3, 4), last], frame, 2)
+    ahead, end = torch.zeros_like(pages.lengths), sum(pages.runs) - 1
+    ahead[3:end] = torch.arange(end - 3).flip(0)
+    check_attention(dtype, pages.ranged(37, ahead), 2, 1, dim, scale=0.1)
+
+
+def runs_of_mamba():
+    """A new sequence, one that goes on in its seat, one that leaves a saved seat, a short new one, and padding."""
+    fields = [[0, 70, 71, 106, 0], [70, 1, 35, 2, 0], [0, 2, 3, 0, 0], [1, 2, 4, 5, 0]]
+    return 108, Runs(*(torch.tensor(field, dtype=torch.int32, device=DEVICE) for field in fields))
+
+
+@dtypes
+def test_convolve_runs(dtype):
+    (tokens, runs), channels = runs_of_mamba(), 72
+    x, weight, bias, before = random(tokens, 80), random(4, channels), random(channels), random(6, 3, channels)
+
+    def compute(kernels, dtype):
+        histories = before.to(dtype, copy=True)
+        out = kernels.convolve_runs(x.to(dtype)[:, 8:], weight.to(dtype), bias.to(dtype), histories, runs)
+        return torch.cat([out.flatten(), histories.flatten()])
+
+    assert_agrees(compute, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "groups", "dim", "size"),
+    [(torch.float32, 4, 2, 40, 12), pytest.param(torch.bfloat16, 64, 8, 64, 128, marks=pytest.mark.gpu)],
+)
+def test_scan_runs(dtype, heads, groups, dim, size):
+    tokens, runs = runs_of_mamba()
+    xbc, others = random(tokens, heads * dim + 2 * groups * size), random(tokens, heads * dim + heads)
+    constants = torch.stack([random(heads) - 2, -random(heads).exp(), random(heads)])
+    before = random(6, heads, dim, size)
+
+    def compute(kernels, dtype):
+        states, (gate, steps) = before.clone(), others.to(dtype).split([heads * dim, heads], 1)
+        out = kernels.scan_runs(xbc.to(dtype), gate, steps, constants, states, runs)
+        return torch.cat([out.flatten(), states.flatten()])
+
+    assert_agrees(compute, dtype)
 
 
 @dtypes
@@ -99,25 +165,32 @@ def test_convolve(dtype, outputs, dilation):
         assert_agrees(lambda k, t: k.convolve(x.to(t), weight.to(t), bias.to(t), dilation), dtype)
 
 
-def check_experts(dtype, tokens, experts, top_k, hidden, inner, renormalise):
-    x, scores = random(tokens, hidden), random(tokens, experts)
-    gate_up, down = random(experts, 2 * inner, hidden, scale=hidden**-0.5), random(experts, hidden, inner, scale=0.1)
+def check_experts(dtype, tokens, experts, hidden, inner, routing, activation="silu", takers=None):
+    x, scores, down = random(tokens, hidden), random(tokens, experts), random(experts, hidden, inner, scale=0.1)
+    up = random(experts, inner if activation == "relu2" else 2 * inner, hidden, scale=hidden**-0.5)
     assert_agrees(
-        lambda k, t: k.mix_experts(x.to(t), scores.to(t), gate_up.to(t), down.to(t), top_k, renormalise), dtype
+        lambda k, t: k.mix_experts(x.to(t), scores.to(t), up.to(t), down.to(t), routing, activation, takers), dtype
     )
 
 
 @dtypes
 @pytest.mark.parametrize(("tokens", "renormalise"), [(1, True), (45, False)])
 def test_experts(dtype, tokens, renormalise):
-    check_experts(dtype, tokens, 5, 2, 40, 36, renormalise)
+    check_experts(dtype, tokens, 5, 40, 36, Routing(2, renormalise))
+
+
+@dtypes
+@pytest.mark.parametrize(("sigmoid", "activation"), [(True, "relu2"), (False, "gelu_pytorch_tanh")])
+def test_experts_with_a_bias_gains_and_tokens_that_sit_out(dtype, sigmoid, activation):
+    routing = Routing(2, True, sigmoid, bias=random(5) - 2, gains=random(5), least_sum=0.4)
+    check_experts(dtype, 9, 5, 40, 36, routing, activation, takers=torch.arange(9, device=DEVICE) % 3 > 0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 64, 1000])
 @pytest.mark.parametrize(("top_k", "hidden", "inner"), [(8, 2048, 768), (6, 1024, 384)])
 def test_experts_at_the_size_of_qwen3_omni(tokens, top_k, hidden, inner):
-    check_experts(torch.bfloat16, tokens, 128, top_k, hidden, inner, True)
+    check_experts(torch.bfloat16, tokens, 128, hidden, inner, Routing(top_k, True))
 
 
 def test_draw_picks_the_same_tokens():

@@ -1,0 +1,147 @@
+"""Mamba-2's causal convolution and scan, which carry each sequence's state from step to step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
+
+_CHUNK = 32  # tokens that a program takes at once
+
+
+class Runs(NamedTuple):
+    """Each sequence's tokens in a step, and the seats that hold its state. Tensors are int32, [sequences]."""
+
+    firsts: Tensor
+    counts: Tensor  # 0 for a CUDA graph's padding, whose output rows are left unwritten
+    sources: Tensor  # the state before the step; seat 0 stands for zeros
+    targets: Tensor  # the state after it
+
+    def listed(self) -> list[tuple[slice, int, int]]:
+        rows = zip(*(field.tolist() for field in self))
+        return [(slice(first, first + count), source, target) for first, count, source, target in rows if count]
+
+
+def convolve_runs(x: Tensor, weight: Tensor, bias: Tensor, histories: Tensor, runs: Runs) -> Tensor:
+    """Depthwise, then SiLU. `weight` is [taps, channels], and `histories` [seats, taps - 1, channels]."""
+    out = x.new_empty(x.shape)
+    for tokens, source, target in runs.listed():
+        inputs = torch.cat([histories[source] if source else torch.zeros_like(histories[0]), x[tokens]])
+        out[tokens] = F.silu((inputs.unfold(0, len(weight), 1) * weight.T).sum(-1) + bias)
+        histories[target] = inputs[tokens.stop - tokens.start :]
+    return out
+
+
+def scan_runs(xbc: Tensor, gate: Tensor, steps: Tensor, constants: Tensor, states: Tensor, runs: Runs) -> Tensor:
+    """The recurrence, gated. `xbc` holds each head's input, then each group's B, then each group's C.
+
+    `constants` is [3, heads]: the steps' bias, A and D. It and `states`, [seats, heads, dim, size], are float32.
+    """
+    (heads, dim, size), (bias, decay, skip) = states.shape[1:], constants
+    x = xbc[:, : heads * dim].float().unflatten(1, (heads, dim))
+    groups = xbc[:, heads * dim :].float().unflatten(1, (2, -1, size))
+    b, c = groups.repeat_interleave(heads // groups.shape[2], 2).unbind(1)
+    steps, out = F.softplus(steps + bias)[:, :, None, None], x * skip[:, None]
+    for tokens, source, target in runs.listed():
+        state = states[source] if source else torch.zeros_like(states[0])
+        for t in range(tokens.start, tokens.stop):
+            state = state * (steps[t] * decay[:, None, None]).exp() + steps[t] * x[t, :, :, None] * b[t, :, None]
+            out[t] += (state @ c[t, :, :, None])[..., 0]
+        states[target] = state
+    return out.flatten(1).to(gate.dtype) * F.silu(gate)
+
+
+@jit
+def _inputs_at(
+    token: tl.tensor, inside: tl.tensor, x: tl.tensor, history: tl.tensor, resumes: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Negative tokens come from the history, which `history` points past."""
+    earlier = tl.load(history + token * CHANNELS, inside & (token < 0) & resumes, 0.0).to(tl.float32)
+    return earlier + tl.load(x + token * STRIDE, inside & (token >= 0), 0.0).to(tl.float32)
+
+
+@jit
+def _convolve_runs(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, histories: tl.tensor, out: tl.tensor, firsts: tl.tensor,
+    counts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    run = tl.program_id(0)
+    count = tl.load(counts + run)
+    if count > 0:
+        first, source = tl.load(firsts + run).to(tl.int64), tl.load(sources + run).to(tl.int64)
+        row, channel = tl.arange(0, CHUNK)[:, None], (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+        inputs, history = x + first * STRIDE + channel, histories + (source + 1) * (TAPS - 1) * CHANNELS + channel
+        for start in range(0, count, CHUNK):
+            inside = (start + row < count) & (channel < CHANNELS)
+            total = tl.zeros([CHUNK, BLOCK], tl.float32) + tl.load(bias + channel, channel < CHANNELS, 0.0)
+            for tap in tl.static_range(TAPS):
+                seen = _inputs_at(start + row + tap - (TAPS - 1), inside, inputs, history, source > 0, STRIDE, CHANNELS)
+                total += seen * tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
+            tl.store(out + (first + start + row) * CHANNELS + channel, total * tl.sigmoid(total), inside)
+        kept = (row < TAPS - 1) & (channel < CHANNELS)
+        last = _inputs_at(count - (TAPS - 1) + row, kept, inputs, history, source > 0, STRIDE, CHANNELS)
+        tl.debug_barrier()  # the target may be the source
+        tl.store(histories + (tl.load(targets + run).to(tl.int64) * (TAPS - 1) + row) * CHANNELS + channel, last, kept)
+
+
+def convolve_runs_triton(x: Tensor, weight: Tensor, bias: Tensor, histories: Tensor, runs: Runs) -> Tensor:
+    out, (taps, channels) = x.new_empty(x.shape), weight.shape
+    _convolve_runs[(len(runs.counts), blocks(channels, 64))](
+        x, weight, bias, histories, out, *runs, x.stride(0), channels, taps, max(_CHUNK, power_of_two(taps)), 64
+    )
+    return out
+
+
+@jit
+def _scan_runs(
+    xbc: tl.tensor, gate: tl.tensor, steps: tl.tensor, constants: tl.tensor, states: tl.tensor, out: tl.tensor,
+    firsts: tl.tensor, counts: tl.tensor, sources: tl.tensor, targets: tl.tensor,
+    GATE_STRIDE: tl.constexpr, STEP_STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr, DIM: tl.constexpr,
+    SIZE: tl.constexpr, CHUNK: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some columns of one head of one sequence. Inside a chunk the recurrence unrolls into matrix products."""
+    run, head = tl.program_id(0), tl.program_id(1)
+    count = tl.load(counts + run)
+    if count > 0:
+        first, source = tl.load(firsts + run).to(tl.int64), tl.load(sources + run).to(tl.int64)
+        row, n = tl.arange(0, CHUNK), tl.arange(0, BLOCK_SIZE)[None, :]
+        column = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+        own, held = (head * DIM + column)[:, None] * SIZE + n, (column < DIM)[:, None] & (n < SIZE)
+        state = tl.load(states + source * HEADS * DIM * SIZE + own, held & (source > 0), 0.0)
+        bias, decay = tl.load(constants + head), tl.load(constants + HEADS + head)
+        skip, channel = tl.load(constants + 2 * HEADS + head), head * DIM + column[None, :]
+        for start in range(0, count, CHUNK):
+            token, live = first + start + row, start + row < count
+            inside, inputs = live[:, None] & (column < DIM)[None, :], xbc + token * (HEADS * DIM + 2 * GROUPS * SIZE)
+            x = tl.load(inputs[:, None] + channel, inside, 0.0).to(tl.float32)
+            group = inputs[:, None] + HEADS * DIM + head // (HEADS // GROUPS) * SIZE + n
+            b = tl.load(group, live[:, None] & (n < SIZE), 0.0).to(tl.float32)
+            c = tl.load(group + GROUPS * SIZE, live[:, None] & (n < SIZE), 0.0).to(tl.float32)
+            step = tl.load(steps + token * STEP_STRIDE + head, live, 0.0).to(tl.float32) + bias
+            step = tl.where(live, tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step))), 0.0)
+            fade, whole_fade = tl.cumsum(step * decay, 0), tl.sum(step * decay)
+            between = tl.where(row[:, None] >= row[None, :], fade[:, None] - fade[None, :], float("-inf"))
+            mixing = tl.dot(c, tl.trans(b), input_precision=PRECISION) * tl.exp(between) * step[None, :]
+            y = tl.dot(c, tl.trans(state), input_precision=PRECISION) * tl.exp(fade)[:, None] + x * skip
+            y = tl.dot(mixing, x, y, input_precision=PRECISION)
+            z = tl.load(gate + token[:, None] * GATE_STRIDE + channel, inside, 0.0).to(tl.float32)
+            tl.store(out + token[:, None] * HEADS * DIM + channel, y * z * tl.sigmoid(z), inside)
+            added = tl.trans(x * (tl.exp(whole_fade - fade) * step)[:, None])
+            state = state * tl.exp(whole_fade) + tl.dot(added, b, input_precision=PRECISION)
+        tl.store(states + tl.load(targets + run).to(tl.int64) * HEADS * DIM * SIZE + own, state, held)
+
+
+def scan_runs_triton(xbc: Tensor, gate: Tensor, steps: Tensor, constants: Tensor, states: Tensor, runs: Runs) -> Tensor:
+    out, (heads, dim, size) = gate.new_empty(gate.shape), states.shape[1:]
+    groups = (xbc.shape[1] - heads * dim) // (2 * size)
+    _scan_runs[(len(runs.counts), heads, blocks(dim, 32))](
+        xbc, gate, steps, constants, states, out, *runs, gate.stride(0), steps.stride(0), heads, groups, dim, size,
+        _CHUNK, 32, max(16, power_of_two(size)), "ieee" if xbc.element_size() > 2 else "tf32", num_stages=1,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,72 @@
+"""A decoder's attention, and the rotation of its queries and keys."""
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.llm.ranks import head_shares
+from omnistage.stages.llm.shard import ALL, Rows, Shard
+from omnistage.stages.llm.spec import DecoderSpec
+from omnistage.stages.llm.step import Step, Store
+
+
+class Rotary:
+    """Cosines and sines for positions of shape [3, tokens]. The pairs that RoPE leaves alone come last."""
+
+    def __init__(self, spec: DecoderSpec, device: torch.device) -> None:
+        rope = spec.rope
+        still = [0] * (spec.head_dim // 2 - len(rope.frequencies))
+        self._frequencies = torch.tensor([*rope.frequencies, *still], dtype=torch.float32, device=device)
+        self._long = torch.tensor([*rope.long_frequencies, *still], device=device) if rope.long_frequencies else None
+        self._axes = torch.tensor([*(rope.axes or [0] * len(rope.frequencies)), *still], device=device)
+        self._gains = torch.tensor([rope.gain] * len(rope.frequencies) + [1.0] * len(still), device=device)
+
+    def __call__(self, positions: Tensor, long: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        frequencies = self._frequencies
+        if long is not None and self._long is not None:
+            frequencies = torch.where(long[:, None] > 0, self._long, frequencies)
+        angles = positions.T.index_select(1, self._axes) * frequencies
+        return angles.cos() * self._gains, angles.sin() * self._gains
+
+
+def _head_order(spec: DecoderSpec) -> Tensor:
+    """The kernel turns a head's halves together. Scores are the same in any order that queries and keys share."""
+    dims, pairs = torch.arange(spec.head_dim), len(spec.rope.frequencies)
+    if spec.adjacent_pairs:
+        return dims.view(-1, 2).T.flatten()
+    return torch.cat([dims[: 2 * pairs].view(2, pairs), dims[2 * pairs :].view(2, len(dims) // 2 - pairs)], 1).flatten()
+
+
+class Attention:
+    """Gives this rank's part of the sum."""
+
+    def __init__(self, shard: Shard, spec: DecoderSpec, layer: int) -> None:
+        self._kernels, self._spec, self._weights = shard.kernels, spec, shard.weights
+        self._writes, self._store = spec.kv_layer is None, layer if spec.kv_layer is None else spec.kv_layer
+        dim, shares = spec.head_dim, head_shares(spec, shard.ranks.rank, shard.ranks.size)
+        heads, self._kv_heads = (share.stop - share.start for share in shares)
+        own, kv = (slice(share.start * dim, share.stop * dim) for share in shares)
+        kv_names = ("k_proj", "k_proj" if spec.keys_are_values else "v_proj") if self._writes else ()
+        parts = [Rows("q_proj", spec.heads * dim, own), *(Rows(name, spec.kv_heads * dim, kv) for name in kv_names)]
+        order, head_order = (
+            torch.arange((heads + len(kv_names) * self._kv_heads) * dim).view(-1, dim),
+            _head_order(spec),
+        )
+        order[: heads + self._kv_heads] = order[: heads + self._kv_heads, head_order]
+        self._qkv = shard.project(shard.or_fused("qkv_proj", parts), spec.hidden, ALL, spec.qkv_bias, order.flatten())
+        out_bias = spec.out_bias and shard.ranks.rank == 0
+        self._out = shard.project([Rows("o_proj", spec.hidden)], spec.heads * dim, own, out_bias)
+        self._gains = None
+        if spec.qk_norm:
+            norms = ("q_norm", "k_norm") if self._writes else ("q_norm",)
+            self._gains = torch.stack([shard.gain(name, dim)[head_order] for name in norms])
+
+    def new_store(self, slots: int, seats: int) -> Store:
+        shape = 2, slots, self._kv_heads, self._spec.head_dim
+        return (torch.empty(shape, device=self._weights.device, dtype=self._weights.dtype),) if self._writes else ()
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        spec, [kv], slots = self._spec, step.cache.stores[self._store], step.pages.slots if self._writes else None
+        queries = self._kernels.rotate_and_store(
+            self._qkv(x), *step.rotation, self._gains, spec.eps, kv, slots, spec.value_norm
+        )
+        return self._out(self._kernels.attend(queries, kv, step.pages, spec.attention_scale).flatten(1))

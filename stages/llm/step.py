@@ -1,0 +1,54 @@
+"""What the layers are given for one step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from omnistage.stages.kernels.attention import Pages
+from omnistage.stages.kernels.mamba import Runs
+
+Projection = Callable[[Tensor], Tensor]
+Deepstack = tuple[Tensor, Tensor]  # token indexes, and the [rows, layers, hidden] added after the first layers
+Store = tuple[Tensor, ...]  # what one layer keeps between steps
+
+
+@dataclass(frozen=True)
+class Cache:
+    stores: list[Store]
+    # The residual stream before `tap_layer` is paged like the KV, so a prefix hit has those rows too.
+    tap_layer: int | None = None
+    taps: Tensor | None = None  # [slots, hidden]
+
+    @property
+    def nbytes(self) -> int:
+        taps = () if self.taps is None else (self.taps,)
+        return sum(tensor.nbytes for store in (*self.stores, taps) for tensor in store)
+
+
+class Marks(NamedTuple):
+    """What some decoders must know of each token besides its place. Tensors are int32, [tokens]."""
+
+    variants: Tensor  # which pool of experts or which adapter it takes
+    behind: Tensor  # how many tokens before it and after it are in its picture, if that attends both ways
+    ahead: Tensor
+    long: Tensor  # whether its sequence takes LongRoPE's long frequencies
+    ids: Tensor
+    runs: Runs
+    varied: bool  # if not, every variant is 0
+
+
+@dataclass(frozen=True)
+class Step:
+    rotation: tuple[Tensor, ...]
+    pages: Pages
+    cache: Cache
+    deepstack: Deepstack | None = None
+    given_marks: Marks | None = None
+    layer_input: Tensor | None = None  # [tokens, width]: one layer's own embedding of each token
+
+    @property
+    def marks(self) -> Marks:
+        assert self.given_marks is not None, "the decoder must say that it is `marked`"
+        return self.given_marks

@@ -1,0 +1,121 @@
+"""The decoders that are not built like Llama, against one whole pass of transformers over each sequence."""
+
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from omnistage.stages.chunks import RawPrompt
+from omnistage.stages.errors import ConfigError
+from omnistage.stages.runners.backbone import Backbone
+from support.harness import run_all
+from support.models import backbone, checkpoint, context, relative_error, tokens
+
+NAMES = ["ernie", "phi4", "gemma4", "gemma4_moe", "gemma4_unified", "nemotron"]
+LONG_AFTER = 64  # the tiny Phi-4's
+families = pytest.mark.parametrize("name", NAMES)
+
+
+def words(count, seed=0):
+    return np.random.default_rng(seed).integers(500, size=count).tolist()
+
+
+@torch.inference_mode()
+def reference(name, prompt, generated):
+    model, ids = checkpoint(name)[1], prompt + generated[:-1]
+    forward = model.language_model if name == "nemotron" else model
+    logits = forward(input_ids=torch.tensor([ids])).logits[0]
+    if name == "phi4" and len(prompt) <= LONG_AFTER:  # those rows were due before the sequence grew long
+        logits[:LONG_AFTER] = forward(input_ids=torch.tensor([ids[:LONG_AFTER]])).logits[0]
+    return logits
+
+
+def check(runner, name, prompts, mode="generation", count=10):
+    """Returns how many of each prompt's tokens the prefix cache gave."""
+    options = {"sampling": {"max_tokens": count, "seed": 0, "ignore_eos": True}, "request": {"output_logits": mode}}
+    results = run_all(runner, [({"prompt": RawPrompt(ids)} | options, ["text", "logits"]) for ids in prompts])
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = reference(name, prompt, tokens(result))[0 if mode == "all" else len(prompt) - 1 :]
+        assert relative_error(np.concatenate(result["logits"]), expected) < 1e-4
+    assert runner.metrics()["kv_blocks_used"] == 0
+    return [result["text"][-1].usage.cached_tokens for result in results]
+
+
+def cramped(name, blocks, device="cpu", **config):
+    own = context(checkpoint(name)[0], device, **config)
+    block_bytes = Backbone(replace(own, device="cpu")).model.decoder.new_cache(16).nbytes
+    return Backbone(
+        replace(
+            own, ports=("text", "logits"), config=own.config | {"kv_cache_gb": (blocks + 1.5) * block_bytes / 2**30}
+        )
+    )
+
+
+@families
+@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_text_in_a_mixed_batch_under_chunked_prefill(name, device, ranks):
+    """The longest prompt passes Gemma's window and Phi's short context, and the next grows past that context."""
+    runner = backbone(context(checkpoint(name)[0], device, max_step_tokens=29, max_logits_len=7), ranks)
+    check(runner, name, [words(length, length) for length in (75, 1, 60, 16)], "all")
+
+
+@families
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, 5))])
+def test_preemption_prefix_hits_and_reused_seats_change_nothing(name, seed):
+    rng = random.Random(seed)
+    runner = cramped(name, 8, max_batch=2, max_step_tokens=rng.randint(9, 50))
+    runner.engine._overlap = seed % 2 == 0
+    prompts = [words(shared) + words(rng.randint(1, 4), index) for index, shared in enumerate((44, 60, 9, 44, 33, 60))]
+    assert any(check(runner, name, prompts, count=22))
+    assert runner.metrics()["preemptions_total"]
+
+
+def test_a_prefix_is_shared_only_between_sequences_with_the_same_rope():
+    runner = Backbone(context(checkpoint("phi4")[0]))
+    hits = [check(runner, "phi4", [words(length)], count=2) for length in (50, 90, 40, 70)]
+    assert hits == [[0], [0], [32], [64]]
+
+
+def test_a_prefix_hit_ends_where_a_mamba_state_was_saved():
+    runner, shared = Backbone(context(checkpoint("nemotron")[0])), words(40)
+    first, second, third = (shared + words(30, seed) for seed in (1, 2, 3))
+    hits = [check(runner, "nemotron", [ids], count=2) for ids in (first, first + words(9), second, third)]
+    assert hits == [[0], [64], [0], [32]]
+    assert check(runner, "nemotron", [third, first, third, second]) == [64] * 4
+
+
+@pytest.mark.parametrize("name", ["ernie", "nemotron"])
+def test_tensors_under_the_names_of_todays_modules(name, tmp_path):
+    folder, model = checkpoint(name)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    assert any(".experts.0." in key for key in load_file(folder / "model.safetensors")), "saved as published"
+    save_file({key: tensor.clone() for key, tensor in model.state_dict().items()}, tmp_path / "model.safetensors")
+    check(backbone(context(tmp_path), 2), name, [words(20)], count=2)
+
+
+@families
+def test_dummy_weights(name):
+    runner = Backbone(replace(context(checkpoint(name)[0]), load_format="dummy"))
+    request = {"prompt": RawPrompt(words(20)), "sampling": {"max_tokens": 2}, "request": {"output_logits": "all"}}
+    [result] = run_all(runner, [(request, ["text", "logits"])])
+    assert np.concatenate(result["logits"]).std() > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("ernie", "use_bias", True),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4_unified", "hidden_activation", "relu"),
+        ("nemotron", "moe_latent_size", 16),
+        ("nemotron", "time_step_limit", [0.0, 1.0]),
+        ("nemotron", "mamba_hidden_act", "gelu"),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(name, option, value):
+    with pytest.raises(ConfigError, match=option):
+        Backbone(replace(context(checkpoint(name)[0]), hf_overrides={"text_config": {option: value}}))

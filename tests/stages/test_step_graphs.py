@@ -1,0 +1,77 @@
+"""The frames that CUDA graphs pad steps to. Without a GPU, a replay runs the captured function again."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.families import family_of
+from omnistage.stages.kernels import DEFINITIONS
+from omnistage.stages.llm import replay
+from omnistage.stages.llm.engine import Engine
+from omnistage.stages.llm.graphs import Graphs
+from omnistage.stages.llm.model import Model
+from omnistage.stages.llm.request import Media, Prompt, Request, Want
+from omnistage.stages.llm.sampler import Policy
+from support.models import checkpoint, context, relative_error
+
+
+class Rerun(Graphs):
+    def __init__(self, run, sizes, prepare):
+        self.sizes, self.replay = sizes, run
+
+
+def attend_framed(queries, cache, pages, scale):
+    """As the kernels do: only the singles and the tiles, whatever the batch was at capture."""
+    out = torch.full_like(queries, torch.nan)
+    for first, count in [(token, 1) for token in range(pages.singles)] + pages.tiles.view(-1, 2).tolist():
+        own, names = slice(first, first + count), ["lengths", "table_starts"] + ["firsts"] * (pages.firsts is not None)
+        part = replace(pages, runs=[count] * bool(count), **{name: getattr(pages, name)[own] for name in names})
+        out[own] = DEFINITIONS.attend(queries[own], cache, part, scale)
+    return out
+
+
+def prompt(length, seed, picture_token, depth):
+    random, at = np.random.default_rng(seed), np.arange(2, length // 2 if picture_token else 0)
+    ids = random.integers(500, size=length)
+    identities = ids.copy()
+    ids[at], identities[at] = picture_token or 0, -1 - at
+    media = [Media(at, torch.tensor(random.normal(size=(len(at), depth, 64))).float())] * bool(len(at))
+    return Prompt(ids.tolist(), np.tile(np.arange(length, dtype=np.float32), (3, 1)), identities.tolist(), tuple(media))
+
+
+def logits(name, device, graphed, waves):
+    """Each wave of (length, whether it has a picture) joins the requests that are still decoding."""
+    own = Checkpoint(context(checkpoint(name)[0], device, max_batch=4, max_step_tokens=640))
+    layout = family_of(own.model_type).layout(own)
+    picture_token = getattr(own.config, "image_token_id", None) or own.config.vision_config.image_token_id
+    kernels = None if device == "cuda" else replace(DEFINITIONS, attend=attend_framed)
+    model, requests, updates, frames = Model(layout, own.context, kernels if graphed else DEFINITIONS), [], [], []
+    if graphed:
+        if device == "cpu":
+            model._capture(4, layout.deepstack_layers)
+        model.graphs._inputs.fill_(torch.nan)  # padding must harm no real row
+        replay_step = model.graphs.replay
+        model.graphs.replay = lambda batch, *rest: frames.append(batch) or replay_step(batch, *rest)
+    engine = Engine(model, overlap=False)
+    for wave in waves:
+        for length, sees in wave:
+            given = prompt(length, length, sees and picture_token, 1 + layout.deepstack_layers)
+            requests.append(Request(given, Policy(), len(waves), [Want("logits", 0)], updates.append))
+            engine.add(requests[-1])
+        engine.step(requests)
+    assert not graphed or len(frames) == len(waves), "every step is replayed"
+    return torch.cat([rows for update in updates for _, rows in update.rows]), [bool(batch.tiles) for batch in frames]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "ernie", "phi4", "gemma4", "gemma4_unified", "nemotron"])
+def test_padded_steps_equal_the_definitions(name, device, monkeypatch):
+    waves = [[(12, False)], [(300, True), (70, False)], [(270, False)], [], []]
+    if device == "cpu":
+        monkeypatch.setattr(replay, "Graphs", Rerun)
+    (found, tiled), (expected, _) = (logits(name, device, graphed, waves) for graphed in (True, False))
+    assert tiled == [False, True, True, False, False]
+    assert relative_error(found, expected) < 1e-4
