@@ -27,13 +27,13 @@ class CodePredictor:
         self._decoder, self._device = Decoder(spec, weights.under("model."), kernels, Ranks()), weights.device
         shape = spec.vocabulary, spec.hidden
         self._embeddings = [weights.read(f"model.codec_embedding.{i}.weight", shape) for i in range(self._passes)]
-        self._heads = [weights.read(f"lm_head.{i}.weight", shape) for i in range(self._passes)]
+        self._heads = [kernels.linear(weights.read(f"lm_head.{i}.weight", shape)) for i in range(self._passes)]
         self._blocks = -(-config.num_code_groups // PAGE)  # for each frame
         self._cache = self._decoder.new_cache(max_batch * self._blocks * PAGE)
         self._tables = torch.arange(max_batch * self._blocks, dtype=torch.int32, device=self._device)
         # The first pass takes the talker's hidden state and the first code together.
         self._layouts = [self._lay_out(max_batch, [index + 1] if index else [0, 1]) for index in range(self._passes)]
-        self._start = self._heads[0].new_zeros(max_batch, 2, spec.hidden)
+        self._start = self._embeddings[0].new_zeros(max_batch, 2, spec.hidden)
         self._settings = torch.zeros(max_batch, self._passes, 4, device=self._device)
         self._graphs = Graphs(self._run, graph_sizes(max_batch)) if graphs else None
 
@@ -61,7 +61,7 @@ class CodePredictor:
             slots, lengths, starts, cos, sin = (part[:tokens] for part in layout)
             pages = Pages(slots, lengths, starts, self._tables, [each] * count, tokens, self._tables[:0])
             stream = self._decoder.forward(x, (cos, sin), pages, self._cache)
-            logits = F.linear(self._decoder.final_norm(stream[each - 1 :: each]), self._heads[index])
+            logits = self._heads[index](self._decoder.final_norm(stream[each - 1 :: each]))
             codes.append(self._kernels.draw(logits, settings[index]))
             embeds.append(x := F.embedding(codes[-1], self._embeddings[index]))
         return torch.stack(codes, 1), torch.stack(embeds, 1).sum(1)
