@@ -76,22 +76,25 @@ def _fold_keys(
     SCALE: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One block of keys of the online softmax."""
-    part = _load(keys, key, length, KEY_STRIDE, 0, MAIN, DIM, RAGGED)
-    scores = tl.dot(query, tl.trans(part), input_precision="ieee")
+    # Values are loaded before the keys are used, so that the two never share a buffer. When narrow ones do,
+    # the assembler of Triton 3.6 gives Hopper's matrix instructions a wrong address.
+    key_main = _load(keys, key, length, KEY_STRIDE, 0, MAIN, DIM, RAGGED)
+    value_main = _load(values, key, length, VALUE_STRIDE, 0, MAIN, DIM, RAGGED)
     if REST:
-        part_rest = _load(keys, key, length, KEY_STRIDE, MAIN, REST, DIM, RAGGED)
-        scores = tl.dot(query_rest, tl.trans(part_rest), scores, input_precision="ieee")
+        key_rest = _load(keys, key, length, KEY_STRIDE, MAIN, REST, DIM, RAGGED)
+        value_rest = _load(values, key, length, VALUE_STRIDE, MAIN, REST, DIM, RAGGED)
+    scores = tl.dot(query, tl.trans(key_main), input_precision="ieee")
+    if REST:
+        scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
     if RAGGED:
         scores = tl.where(key[None, :] < length, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
     mass = mass * fade + tl.sum(weights, 1)
     weights = weights.to(query.dtype)
-    part = _load(values, key, length, VALUE_STRIDE, 0, MAIN, DIM, RAGGED)
-    total = tl.dot(weights, part, total * fade[:, None], input_precision="ieee")
+    total = tl.dot(weights, value_main, total * fade[:, None], input_precision="ieee")
     if REST:
-        part_rest = _load(values, key, length, VALUE_STRIDE, MAIN, REST, DIM, RAGGED)
-        total_rest = tl.dot(weights, part_rest, total_rest * fade[:, None], input_precision="ieee")
+        total_rest = tl.dot(weights, value_rest, total_rest * fade[:, None], input_precision="ieee")
     return total, total_rest, new_peak, mass
 
 
