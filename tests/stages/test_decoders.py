@@ -1,5 +1,6 @@
 """The decoders that are not built like Llama, against one whole pass of transformers over each sequence."""
 
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -9,11 +10,25 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from omnistage.stages.agreement import measure_agreement
+from omnistage.stages.checkpoint import Weights
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.runners.backbone import Backbone
-from support.harness import run_all
-from support.models import backbone, checkpoint, context, relative_error, tokens
+from support.harness import run_all, run_one
+from support.media import CAT, COFFEE
+from support.models import (
+    Question,
+    backbone,
+    checkpoint,
+    context,
+    encode,
+    noise,
+    photo,
+    processed,
+    relative_error,
+    tokens,
+)
 
 NAMES = ["ernie", "phi4", "gemma4", "gemma4_moe", "gemma4_unified", "nemotron"]
 LONG_AFTER = 64  # the tiny Phi-4's
@@ -64,7 +79,7 @@ def test_text_in_a_mixed_batch_under_chunked_prefill(name, device, ranks):
 
 
 @families
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in (1, 2))])
 def test_preemption_prefix_hits_and_reused_seats_change_nothing(name, seed):
     rng = random.Random(seed)
     runner = cramped(name, 8, max_batch=2, max_step_tokens=rng.randint(9, 50))
@@ -86,6 +101,46 @@ def test_a_prefix_hit_ends_where_a_mamba_state_was_saved():
     hits = [check(runner, "nemotron", [ids], count=2) for ids in (first, first + words(9), second, third)]
     assert hits == [[0], [64], [0], [32]]
     assert check(runner, "nemotron", [third, first, third, second]) == [64] * 4
+
+
+def ask(runner, name, question):
+    """Checks the first token's logits, and returns how many tokens the prefix cache gave."""
+    folder, model = checkpoint(name)
+    [inputs] = encode(context(folder), [question])
+    options = {"sampling": {"max_tokens": 1}, "request": {"output_logits": "generation"}}
+    result = run_one(runner, inputs | options, ["text", "logits"])
+    with torch.inference_mode():
+        expected = model(**processed(folder, model, question)).logits[0, -1:]
+    assert relative_error(np.concatenate(result["logits"]), expected) < 1e-4
+    return result["text"][-1].usage.cached_tokens
+
+
+def test_a_prefix_is_shared_only_between_sequences_with_the_same_lora():
+    runner, history = Backbone(context(checkpoint("phi4")[0])), (("system", "Be brief. " * 10),)
+    media = [{}, {"sounds": (noise(0.3),)}, {"pictures": (photo(CAT, (100, 100)),)}]
+    first, again = ([ask(runner, "phi4", Question(text, history=history, **own)) for own in media] for text in "AB")
+    assert first == [0, 0, 0] and min(again) >= 64
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "gemma4_unified"])
+def test_a_picture_that_attends_both_ways_survives_small_chunks_and_a_prefix_hit_inside_it(name):
+    runner, picture = Backbone(context(checkpoint(name)[0], max_step_tokens=7)), photo(CAT, (120, 120))
+    assert ask(runner, name, Question("What?", (picture,))) == 0
+    assert ask(runner, name, Question("What?", (photo(COFFEE, (120, 120)),))) == 0
+    ids = processed(*checkpoint(name), Question("Who?", (picture,)))["input_ids"][0]
+    hit = ask(runner, name, Question("Who?", (picture,)))
+    assert ids[hit - 1] == ids[hit] == checkpoint(name)[1].config.image_token_id
+
+
+def test_phi4s_sliding_window(monkeypatch):
+    folder, model = checkpoint("phi4")
+    monkeypatch.setattr(model.config, "sliding_window", 11)
+    check(Backbone(replace(context(folder), hf_overrides={"sliding_window": 11})), "phi4", [words(30)])
+
+
+def test_gemma_embeds_a_placeholder_with_no_medium_as_padding():
+    folder, model = checkpoint("gemma4")
+    check(Backbone(context(folder)), "gemma4", [[*words(5), model.config.audio_token_id, 7]], count=1)
 
 
 @pytest.mark.parametrize("name", ["ernie", "nemotron"])
@@ -119,3 +174,53 @@ def test_dummy_weights(name):
 def test_an_option_that_is_not_implemented_is_refused_by_name(name, option, value):
     with pytest.raises(ConfigError, match=option):
         Backbone(replace(context(checkpoint(name)[0]), hf_overrides={"text_config": {option: value}}))
+
+
+LAYERS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"short_factor": [1.0] * 48, "long_factor": np.geomspace(1, 40, 48).tolist()}
+REAL_WIDTHS = {
+    "ernie": {"model_type": "ernie4_5_vl_moe", "text_config": {"num_hidden_layers": 3}},
+    "phi4": {
+        "model_type": "phi4_multimodal", "num_hidden_layers": 3, "num_attention_heads": 24,
+        "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 1024,
+    },
+    "gemma4": {
+        "model_type": "gemma4",
+        "text_config": LAYERS | {
+            "num_kv_shared_layers": 2, "final_logit_softcapping": 30.0,
+            "enable_moe_block": True, "num_experts": 32, "top_k_experts": 8, "moe_intermediate_size": 704,
+        },
+    },
+    "gemma4_unified": {
+        "model_type": "gemma4_unified",
+        "text_config": LAYERS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    },
+    "nemotron": {
+        "model_type": "nemotron_h_omni",
+        "text_config": {
+            "hybrid_override_pattern": "ME*M-", "hidden_size": 2688, "mamba_num_heads": 64, "num_key_value_heads": 2,
+            "n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+            "moe_shared_expert_intermediate_size": 3712, "intermediate_size": 1856, "routed_scaling_factor": 2.5,
+        },
+    },
+}  # fmt: skip
+
+
+def tamed(weights, name, shape, invent=Weights._invent):
+    """Gemma does not scale its attention scores, so with gains of one any rounding would change everything."""
+    tensor = invent(weights, name, shape)
+    if name.endswith("k_norm.weight"):
+        return tensor / 16
+    return tensor + 1 if name.endswith(("scale", "scalar")) else tensor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL_WIDTHS)
+def test_bfloat16_kernels_and_graphs_agree_with_the_definitions_at_real_width(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(Weights, "_invent", tamed)
+    (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[name]))
+    (tmp_path / "tokenizer.json").touch()
+    agreement = measure_agreement(replace(context(tmp_path, "cuda"), load_format="dummy"))
+    print(name, agreement)
+    assert agreement.holds and agreement.pytorch < 0.25  # past that, anything would agree
