@@ -61,7 +61,7 @@ class Batch(NamedTuple):
     singles: int
     tiles: int
     graphed: bool
-    marked: bool
+    marked: bool  # the data holds `Marks`
     varied: bool
 
     @staticmethod
@@ -73,6 +73,7 @@ class Batch(NamedTuple):
         """The batch has more tiles than its frame, if they do not fit."""
         runs = [stop - start for _, start, stop in spans]
         rows, most_singles, least_tiles = frame or (sum(runs), len(runs), 0)
+        all_singly = frame is not None and not frame.tiles
         fields = np.zeros((_PER_TOKEN, _aligned(rows)), np.int32)
         fields[1] = 1  # padding sees only the scratch block's first slot
         positions = fields[3:].view(np.float32)
@@ -86,7 +87,7 @@ class Batch(NamedTuple):
                 fields[0, own], fields[1, own] = sequence.slots(start, stop), np.arange(start, stop) + 1
                 fields[2, own], positions[:, own] = len(tables), np.arange(start, stop) + sequence.position_shift
                 positions[:, at : at + prompt.shape[1]] = prompt
-            if singles == at and (count == 1 or (frame and not least_tiles)) and at < most_singles:
+            if singles == at < most_singles and (count == 1 or all_singly):
                 singles += count
             else:  # the tiles run last, so they may overwrite singles
                 for first in reversed(range(0, count, TILE)):  # the longest first

@@ -103,7 +103,10 @@ class Model:
         deepstack: Deepstack | None = None,
         ids: Tensor | None = None,
     ) -> None:
-        """Computes the spans from their input embeddings. `hidden` and `logits` then read the result."""
+        """Computes the spans from their input embeddings. `hidden` and `logits` then read the result.
+
+        `ids` are the tokens that were embedded, which some decoders read again.
+        """
         framed = self.graphs.pack(spans, len(x), deepstack) if self.graphs else None
         batch = framed or Batch.pack(spans, None, self.decoder.marked)
         with self._mirrored("forward", tuple(batch)):
@@ -201,8 +204,7 @@ class Model:
         if settings.kv_cache_gb:
             blocks = int(settings.kv_cache_gb * _GB) // block_bytes
         else:
-            seated = seats * self.decoder.new_cache(0, seats=1).nbytes
-            spare = self._spare_bytes(context) - seated
+            spare = self._spare_bytes(context) - seats * self.decoder.new_cache(0, seats=1).nbytes
             blocks = min(spare // block_bytes, 2 * context.max_batch * -(-length // PAGE) + 1)
         blocks = self.ranks.least(blocks)
         room = max(0, blocks - 1) * PAGE

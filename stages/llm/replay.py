@@ -17,6 +17,7 @@ _SHORT_ROWS = 256
 # In a short frame each prompt token reads its keys alone. Past this many reads the tiled kernel wins.
 _SHORT_PROMPT_KEYS = 100_000
 _SPARE_TILES = 32  # each prompt's last tile may be almost empty
+Run = Callable[[Batch, Tensor, Tensor, Deepstack | None], Tensor]  # from the layout, its data and the inputs
 
 
 class StepGraphs:
@@ -24,7 +25,7 @@ class StepGraphs:
 
     def __init__(
         self,
-        run: Callable[[Batch, Tensor, Tensor, Deepstack | None], Tensor],
+        run: Run,
         like: Tensor,
         max_batch: int,
         max_step_tokens: int,
@@ -32,7 +33,7 @@ class StepGraphs:
         marked: bool,
     ) -> None:
         """`like` is a medium's row, [1 + deepstack layers, hidden]. `blocks` is the longest sequence's."""
-        self._run, self._max_batch, self._marked = run, max_batch, marked
+        self._max_batch, self._marked = max_batch, marked
         short, tiled = max(max_batch, _SHORT_ROWS), min(max_step_tokens, MOST_ROWS)
         longest = Batch.longest(self._tiled_frame(max(short, tiled)), max_batch * blocks)
         self._data = like.new_zeros(longest, dtype=torch.int32)
@@ -40,8 +41,8 @@ class StepGraphs:
         self._deep, self._deep_at = like.new_zeros(tiled, *like[1:].shape), torch.arange(tiled, device=like.device)
         self._deep_written = False
         tiled_sizes = [size for size in (*range(64, 1280, 64), *range(1280, MOST_ROWS, 128)) if size < tiled]
-        self._tiled = self._capture(self._tiled_frame, [*tiled_sizes, tiled])
-        self._short = self._capture(lambda rows: Frame(rows, rows), graph_sizes(short))
+        self._tiled = self._capture(run, self._tiled_frame, [*tiled_sizes, tiled])
+        self._short = self._capture(run, lambda rows: Frame(rows, rows), graph_sizes(short))
 
     def pack(self, spans: Sequence[Span[Any]], rows: int, deepstack: Deepstack | None) -> Batch | None:
         """None if no frame holds the step."""
@@ -72,11 +73,11 @@ class StepGraphs:
     def _tiled_frame(self, rows: int) -> Frame:
         return Frame(rows, min(self._max_batch, rows), rows // TILE + _SPARE_TILES)
 
-    def _capture(self, frame_of: Callable[[int], Frame], sizes: list[int]) -> Graphs[Tensor]:
+    def _capture(self, run: Run, frame_of: Callable[[int], Frame], sizes: list[int]) -> Graphs[Tensor]:
         paddings = {rows: Batch.pack([], frame_of(rows), self._marked) for rows in sizes}
 
-        def run(rows: int) -> Tensor:
+        def run_padded(rows: int) -> Tensor:
             deepstack = (self._deep_at[:rows], self._deep[:rows]) if paddings[rows].tiles else None
-            return self._run(paddings[rows], self._data, self._inputs[:rows], deepstack)
+            return run(paddings[rows], self._data, self._inputs[:rows], deepstack)
 
-        return Graphs(run, sizes, lambda rows: self.load(paddings[rows]))
+        return Graphs(run_padded, sizes, lambda rows: self.load(paddings[rows]))

@@ -14,6 +14,7 @@ from omnistage.stages.agreement import measure_agreement
 from omnistage.stages.checkpoint import Weights
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.runners.backbone import Backbone
 from support.harness import run_all, run_one
 from support.media import CAT, COFFEE
@@ -60,18 +61,17 @@ def check(runner, name, prompts, mode="generation", count=10):
     return [result["text"][-1].usage.cached_tokens for result in results]
 
 
-def cramped(name, blocks, device="cpu", **config):
-    own = context(checkpoint(name)[0], device, **config)
-    block_bytes = Backbone(replace(own, device="cpu")).model.decoder.new_cache(16).nbytes
-    return Backbone(
-        replace(
-            own, ports=("text", "logits"), config=own.config | {"kv_cache_gb": (blocks + 1.5) * block_bytes / 2**30}
-        )
-    )
+def cramped(name, blocks, **config):
+    folder = checkpoint(name)[0]
+    block_gb = Backbone(context(folder)).model.decoder.new_cache(PAGE).nbytes / 2**30
+    return Backbone(context(folder, kv_cache_gb=(blocks + 1.5) * block_gb, **config))
 
 
 @families
-@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "ranks"),
+    [("cpu", 1), pytest.param("cpu", 2, marks=pytest.mark.extended), pytest.param("cuda", 1, marks=pytest.mark.gpu)],
+)
 def test_text_in_a_mixed_batch_under_chunked_prefill(name, device, ranks):
     """The longest prompt passes Gemma's window and Phi's short context, and the next grows past that context."""
     runner = backbone(context(checkpoint(name)[0], device, max_step_tokens=29, max_logits_len=7), ranks)
@@ -152,6 +152,7 @@ def test_tensors_under_the_names_of_todays_modules(name, tmp_path):
     check(backbone(context(tmp_path), 2), name, [words(20)], count=2)
 
 
+@pytest.mark.extended
 @families
 def test_dummy_weights(name):
     runner = Backbone(replace(context(checkpoint(name)[0]), load_format="dummy"))
