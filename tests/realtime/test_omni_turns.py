@@ -9,6 +9,7 @@ import pytest
 
 from omnistage.cluster.bench import conversation
 from omnistage.cluster.blueprint import draw_up
+from omnistage.cluster.deployment import Deployment
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.media.encoding import pcm16
 from omnistage.stages.media.recording import Recording
@@ -21,8 +22,8 @@ from support.talk import MANUAL, talking
 SHORT = {"ignore_eos": True, "min_audio_length": 12, "max_audio_length": 12}
 
 
-def hosting_omni(name):
-    blueprint = draw_up(checkpoint(name)[0], dtype="float32")
+def hosting_omni(name, **stages):
+    blueprint = draw_up(Deployment(model=str(checkpoint(name)[0]), dtype="float32", stages=stages))
     runners = {id: stage.entry.factory(stage.context) for id, stage in blueprint.stages.items()}
     return hosting(blueprint.graph, runners), runners
 
@@ -60,3 +61,22 @@ def test_the_benchmark_times_the_first_turn_and_the_tenth():
         figures = conversation.measure_conversation(hosted.url, 1, print)
     assert list(figures) == ["omni_turn_1_first_audio_ms", "omni_turn_10_first_audio_ms"] and all(figures.values())
     assert runners["audio"].metrics()["encoder_audio_seconds_total"] == pytest.approx(2 * 10 * 5)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3_omni", "qwen2_5_omni"])
+def test_the_talker_reuses_its_prefix_and_says_the_same_as_without(name):
+    def converse(prefix_cache):
+        server, runners = hosting_omni(name, thinker={"prefix_cache": prefix_cache})
+        random = np.random.default_rng(0)
+        with server as hosted, talking(hosted.url) as talk:
+            talk.update(audio=MANUAL, max_output_tokens=6, sampling=SHORT | {"seed": 1})
+            for _ in range(2):
+                talk.stream(random.uniform(-0.3, 0.3, 72_000))
+                talk.send("input_audio_buffer.commit")
+                sound = np.frombuffer(talk.sound_of(talk.respond()), "<i2").astype(int)
+        return sound, runners["talker"].metrics()["prefix_cache_hit_tokens_total"]
+
+    (cached, hits), (plain, no_hits) = converse(True), converse(False)
+    assert hits >= 2 * PAGE and no_hits == 0 and np.abs(plain).max() > 100
+    np.testing.assert_allclose(cached, plain, atol=2)
