@@ -39,5 +39,7 @@ setup: .venv/.installed
 	$(BIN)/pip install -e ".[test-all]"
 	apt-get update
 	apt-get install -y --no-install-recommends chromium chromium-driver prometheus
+	$(PYTHON) -m venv build/pipecat  # it pins another protobuf than Ray's
+	build/pipecat/bin/pip install "pipecat-ai>=1.15,<2"
 	micromamba create -y -p "$(CURDIR)/$(TOOLS)" -c conda-forge kustomize
 	touch $@
