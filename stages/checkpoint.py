@@ -74,6 +74,10 @@ class Weights:
         twin.dtype = dtype
         return twin
 
+    def outside(self) -> list[str]:
+        """The stored tensors that are not under this prefix."""
+        return [name for name in self._files if not name.startswith(self._prefix)]
+
     def has(self, name: str) -> bool:
         return self.random or self._prefix + name in self._files
 

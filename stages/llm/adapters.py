@@ -33,6 +33,8 @@ def read_adapter(checkpoint: Checkpoint, subfolder: str) -> Adapter | None:
     if folder and not any(folder.glob("*.safetensors")):
         raise ConfigError(f"{folder} has no *.safetensors")
     weights = Weights(folder, checkpoint.device, checkpoint.dtype).under("model.", "base_model.model.model.")
+    if others := weights.under("layers.").outside():
+        raise ConfigError(f"{folder} has {others[0]!r}, but only the decoder's layers can be adapted")
     return Adapter(weights, config["r"], config["lora_alpha"] / config["r"])
 
 

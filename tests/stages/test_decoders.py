@@ -58,6 +58,7 @@ def check(runner, name, prompts, mode="generation", count=10):
         expected = reference(name, prompt, tokens(result))[0 if mode == "all" else len(prompt) - 1 :]
         assert relative_error(np.concatenate(result["logits"]), expected) < 1e-4
     assert runner.metrics()["kv_blocks_used"] == 0
+    assert not (seats := runner.model._seats) or seats.free == seats.capacity
     return [result["text"][-1].usage.cached_tokens for result in results]
 
 
@@ -175,6 +176,20 @@ def test_dummy_weights(name):
 def test_an_option_that_is_not_implemented_is_refused_by_name(name, option, value):
     with pytest.raises(ConfigError, match=option):
         Backbone(replace(context(checkpoint(name)[0]), hf_overrides={"text_config": {option: value}}))
+
+
+@pytest.mark.parametrize("fault", ["use_dora", "lm_head", "no [*].safetensors"])
+def test_a_lora_that_would_be_applied_only_in_part_is_refused(fault, tmp_path):
+    shutil.copytree(checkpoint("phi4")[0], tmp_path, dirs_exist_ok=True)
+    config, tensors = (tmp_path / "speech-lora" / name for name in ("adapter_config.json", "adapter_model.safetensors"))
+    if fault == "use_dora":
+        config.write_text(json.dumps(json.loads(config.read_text()) | {fault: True}))
+    elif fault == "lm_head":
+        save_file(load_file(tensors) | {"lm_head.lora_A.weight": torch.ones(1)}, tensors.with_stem("more"))
+    else:
+        tensors.unlink()
+    with pytest.raises(ConfigError, match=fault):
+        Backbone(context(tmp_path))
 
 
 LAYERS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
