@@ -15,6 +15,7 @@ WORKDIR /home/omnistage
 ENV HF_HOME=/models \
     HF_HUB_DISABLE_TELEMETRY=1 \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_max_direct_call_object_size=1048576 \
     RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=omnistage.cluster.proxy.middlewares
 
 EXPOSE 8000

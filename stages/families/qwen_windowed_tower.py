@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,25 +43,23 @@ class WindowedTower:
 
     def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
         """`grid` stays on the host, so that nothing waits for the device."""
-        from transformers import vision_utils
-
         config, device, merge = self._config, patches.device, self._config.spatial_merge_size
-        order, windows = vision_utils.get_vision_window_index(grid, merge, config.window_size, config.patch_size)
-        pictures = F.pad(grid[:, 1:].prod(1).repeat_interleave(grid[:, 0]).cumsum(0), (1, 0))
-        patch_order = (order[:, None] * merge**2 + torch.arange(merge**2)).flatten()
-        positions = upload(vision_utils.get_vision_position_ids(grid, merge)[patch_order], device)
-        x = self._embed(patches)[upload(patch_order, device)]
+        order, places, *bounds = _lay_out(grid.tolist(), merge, config.window_size // config.patch_size // merge)
+        cells = upload(np.stack([order, order.argsort()]), device)
+        x, positions = (
+            self._embed(patches).view(len(order), -1)[cells[0]].view(len(patches), -1),
+            upload(places, device),
+        )
 
         size = self._graphs and self._graphs.size_for(len(x))
-        if self._graphs and size and all(len(b) <= room for b, room in zip((windows, pictures), _bounds_in(size))):
+        if self._graphs and size and all(len(own) <= room for own, room in zip(bounds, _bounds_in(size))):
             self._x[: len(x)], self._positions[: len(x)] = x, positions
-            for buffer, bounds in zip(self._bounds, (windows, pictures)):  # the spare sequences are empty
-                buffer.copy_(upload(F.pad(bounds, (0, len(buffer) - len(bounds)), value=len(x)), device, torch.int32))
+            for buffer, own in zip(self._bounds, bounds):  # the spare sequences are empty
+                buffer.copy_(upload(own.tolist() + [len(x)] * (len(buffer) - len(own)), device, torch.int32))
             rows = self._graphs.replay(size)
         else:
-            spans = [(upload(bounds, device, torch.int32), int(bounds.diff().max())) for bounds in (windows, pictures)]
-            rows = self._run(x, positions, spans)
-        return rows[upload(order.argsort(), device)]
+            rows = self._run(x, positions, [(upload(b, device, torch.int32), int(np.diff(b).max())) for b in bounds])
+        return rows[cells[1]]
 
     def _run(self, x: Tensor, positions: Tensor, spans: list[tuple[Tensor, int]]) -> Tensor:
         """`spans` has the bounds and the longest length of the windows, then of the pictures."""
@@ -94,3 +93,19 @@ class WindowedTower:
 def _bounds_in(patches: int) -> tuple[int, int]:
     """The room that a graph has for the bounds of windows, and of pictures."""
     return patches // 32 + 8, 5
+
+
+def _lay_out(grid: list[list[int]], merge: int, window: int) -> tuple[np.ndarray, ...]:
+    """The merged cells in the order of their windows; in that order, each patch's row and column; and the bounds of
+    the windows and of the pictures. transformers' own functions for this take milliseconds."""
+    orders, places, windows, pictures = [], [], [0], [0]
+    within = np.indices((merge, merge)).reshape(2, -1).T
+    for height, width in ((h // merge, w // merge) for frames, h, w in grid for _ in range(frames)):
+        cells = np.indices((height, width)).reshape(2, -1).T
+        window_of = cells[:, 0] // window * -(-width // window) + cells[:, 1] // window
+        order = window_of.argsort(kind="stable")
+        orders.append(order + sum(pictures))
+        places.append((cells[order, None] * merge + within).reshape(-1, 2))
+        windows += np.bincount(window_of).tolist()
+        pictures.append(height * width)
+    return np.concatenate(orders), np.concatenate(places), *(np.cumsum(n) * merge**2 for n in (windows, pictures))

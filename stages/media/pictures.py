@@ -63,7 +63,7 @@ def _frames(data: bytes, limits: Limits) -> Iterator[Image.Image]:
     file = Image.open(io.BytesIO(data), formats=formats)
     if file.format != "TIFF":
         check_pixels(file, limits)
-        yield as_shown(file)
+        yield as_shown(file, copy=False)
         return
     pages = []
     for index, frame in enumerate(ImageSequence.Iterator(file)):
@@ -81,11 +81,12 @@ def check_pixels(picture: Any, limits: Limits) -> None:
         raise InputError(f"it has {picture.width}x{picture.height} pixels, and max_pixels is {limits.max_pixels}")
 
 
-def as_shown(picture: Image.Image) -> Image.Image:
+def as_shown(picture: Image.Image, copy: bool = True) -> Image.Image:
+    """`copy` is for a file that goes on to its next frame."""
     profile = picture.info.get("icc_profile")
     # Pillow inverts such a scan itself only up to 8 bits.
     white_is_zero = picture.mode.startswith("I;16") and picture.getexif().get(_PHOTOMETRIC) == 0
-    picture = _eight_bit(ImageOps.exif_transpose(picture))
+    picture = _eight_bit(ImageOps.exif_transpose(picture, in_place=not copy) or picture)
     if white_is_zero:
         picture = ImageOps.invert(picture)
     alpha = None
