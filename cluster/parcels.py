@@ -21,11 +21,21 @@ class Parcel:
     content: Any  # an ObjectRef; for a single row, the bytes themselves
     dtype: str
     shape: tuple[int, ...]
+    index: int = 0  # among the tensors behind that ref
 
 
 def pack(value: Any) -> Any:
-    torch = sys.modules.get("torch")  # a runner that never imported it has no tensors
-    return _replace(value, torch.Tensor, _wrap) if torch else value
+    """A chunk's tensors share one object, since each put and each fetch takes over a millisecond."""
+    if not (torch := sys.modules.get("torch")):  # a runner that never imported it has no tensors
+        return value
+    stored: list[np.ndarray] = []
+    value = _replace(value, torch.Tensor, lambda tensor: _wrap(tensor, stored))
+    if not stored:
+        return value
+    ref = ray.put(stored)
+    return _replace(
+        value, Parcel, lambda each: dataclasses.replace(each, content=ref) if each.content is None else each
+    )
 
 
 def refs_in(value: Any) -> list[Any]:
@@ -36,10 +46,10 @@ def refs_in(value: Any) -> list[Any]:
         return parcel
 
     _replace(value, Parcel, note)
-    return [parcel.content for parcel in parcels if not isinstance(parcel.content, bytes)]
+    return list({parcel.content for parcel in parcels if not isinstance(parcel.content, bytes)})
 
 
-def unpack(value: Any, fetched: dict[Any, np.ndarray]) -> Any:
+def unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
     def unwrap(parcel: Parcel) -> Any:
         import torch
 
@@ -49,20 +59,21 @@ def unpack(value: Any, fetched: dict[Any, np.ndarray]) -> Any:
         # A copy, so that the object store is free again as soon as the pipeline lets go.
         tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
         if tensor.numel():
-            ctypes.memmove(tensor.data_ptr(), fetched[parcel.content].ctypes.data, tensor.nbytes)
+            ctypes.memmove(tensor.data_ptr(), fetched[parcel.content][parcel.index].ctypes.data, tensor.nbytes)
         return tensor
 
     return _replace(value, Parcel, unwrap)
 
 
-def _wrap(tensor: Any) -> Parcel:
+def _wrap(tensor: Any, stored: list[np.ndarray]) -> Parcel:
     """A row goes with each token, so it takes no torch call: each would hand the interpreter to another thread."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
         tensor = tensor.cpu().contiguous()
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
     if len(shape) < 2 or not tensor.nbytes or (shape[0] == 1 and tensor.nbytes <= 65536):
         return Parcel(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), dtype, shape)
-    return Parcel(ray.put(tensor.detach().view(-1).view(sys.modules["torch"].uint8).numpy()), dtype, shape)
+    stored.append(tensor.detach().view(-1).view(sys.modules["torch"].uint8).numpy())
+    return Parcel(None, dtype, shape, len(stored) - 1)
 
 
 def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

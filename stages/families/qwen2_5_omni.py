@@ -66,8 +66,8 @@ class Qwen25OmniTalker(Talker):
 
     def opening(self, prompt: PromptIds, embeds: Tensor, hidden: Tensor, first_row: Tensor, voice: str) -> Opening:
         talker, device = self._config, self.model.device
-        text = hidden + embeds * torch.from_numpy(~prompt.is_row)[:, None]
-        rows = upload(torch.cat([text, self._start_rows[voice], first_row]), device, self.model.dtype)
+        text = hidden + embeds * upload(~prompt.is_row, device, torch.bool)[:, None]
+        rows = torch.cat([text, upload(torch.cat([self._start_rows[voice], first_row]), device, self.model.dtype)])
         codes = [talker.tts_codec_pad_token_id, talker.tts_codec_start_token_id]
         rows[-2:] += self.model.embed(upload(codes, device))
         positions = np.concatenate([prompt.positions, np.tile(prompt.positions.max() + np.arange(1, 3), (3, 1))], 1)

@@ -71,11 +71,10 @@ class Qwen3OmniTalker(Talker):
             raise InputError("to be spoken, the reply must begin right after the opening of an assistant turn")
         turn = np.maximum.accumulate(np.where(ids == config.im_start_token_id, np.arange(len(ids)), 0))
         heard = np.flatnonzero(ids[np.minimum(turn + 1, len(ids) - 1)] == config.user_token_id)
-        text = [embeds[torch.from_numpy(heard)], embeds[-3:], *[self.pad_row] * 4, self._start_row, first_row]
-        inputs = self._from_text(upload(torch.cat(text), device, dtype))
+        ending = upload(torch.cat([*[self.pad_row] * 4, self._start_row, first_row]), device, dtype)
+        inputs = self._from_text(torch.cat([embeds[upload(heard, device)], embeds[-3:], ending]))
         if len(media := np.flatnonzero(prompt.is_row[heard])):
-            rows = upload(hidden[torch.from_numpy(heard[media])], device, dtype)
-            inputs[upload(media, device)] = self._from_hidden(rows)
+            inputs[upload(media, device)] = self._from_hidden(hidden[upload(heard[media], device)])
         thinking = talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id
         codes = [*thinking, talker.speaker_id[voice], talker.codec_pad_id, talker.codec_bos_id]
         inputs[-len(codes) :] += self.model.embed(upload(codes, device))

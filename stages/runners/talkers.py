@@ -12,6 +12,7 @@ from torch import Tensor
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.errors import InputError, StageError
 from omnistage.stages.families import family_of
+from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import EngineSettings
 from omnistage.stages.llm.sampler import Policy, pick_seed
 from omnistage.stages.options import TalkerSampling, parse_options
@@ -131,7 +132,11 @@ class _TalkerRunner(Runner):
 
     def _begin(self, job: Job, first_row: Tensor) -> Speech:
         talker, turn, sampling = self._talker, job.state, job.state.sampling
-        embeds, hidden = torch.cat(turn.embeds.prompt), torch.cat(turn.hidden.prompt)
+        # They arrive pinned. Joining or picking a long prompt's rows on the host would copy megabytes several times.
+        device, dtype = talker.model.device, talker.model.dtype
+        embeds, hidden = (
+            torch.cat([upload(chunk, device, dtype) for chunk in rows.prompt]) for rows in (turn.embeds, turn.hidden)
+        )
         opening = talker.opening(
             job.value("prompt_ids"), embeds, hidden, first_row, job.value("voice", talker.voices[0])
         )

@@ -103,7 +103,7 @@ def test_text_and_pictures_on_a_gpu_with_cuda_graphs(name):
 
 @family
 def test_a_preempted_talker_says_the_same(name):
-    speaker = Speaker(name)
+    speaker = Speaker(name, prefix_cache=False)  # or the three would share their blocks
     opening = len(speaker.answer(encoded(name)[:1])[0][0]["prompt_ids"][0].ids) + (6 if name == "qwen3_omni" else 2)
     pool = speaker.talker.engine.scheduler.pool
     pool.acquire([], pool.free - 3 * -(-opening // 16))  # room for three to start, but not to grow
