@@ -1,5 +1,6 @@
 """An encoder's tower, cut in two: the shapes' bookkeeping, which stays in Python, and a program of tensors."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -8,11 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.sound_encoder import RATE
 from omnistage.stages.tensorrt.attention import use_exported_attention
 from omnistage.stages.tensorrt.program import Axes, Program, Range
 
 Call = tuple[dict[str, Tensor], int]  # a program's inputs, and the number of rows that they make
 Ranges = Mapping[str, Range]
+_USUAL_ROWS = 1024
+
+
+def rows_up_to(most: int) -> dict[str, Range]:
+    return {"rows": Range(1, min(_USUAL_ROWS, most), most)}
 
 
 class ExportedTower(ABC):
@@ -64,3 +71,28 @@ class Tiles(ExportedTower):
     def run(self, **inputs: Tensor) -> Tensor:
         use_exported_attention(self.encoder._tower)
         return self.encoder.infer([Prepared(inputs, np.empty(0))])
+
+
+class Sounds(ExportedTower):
+    """For an encoder whose `infer` exports as it is for one sound, with the mask of its real frames."""
+
+    axes, unsplit = dict.fromkeys(("features", "real"), (None, "frames")), "rows"
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__(encoder)
+        blank = encoder.blank()
+        self._frames_a_row = round(blank.inputs["real"].shape[1] / encoder.rows(blank))
+
+    def ranges(self) -> Ranges:
+        blank, longest = self.encoder.blank(), self.encoder.longest
+        most = math.ceil(self.encoder.rows(blank) * longest / (5 * RATE)) + 1 if longest else self.encoder.max_positions
+        rows = rows_up_to(most)["rows"]
+        return {"rows": rows, "frames": Range(*(count * self._frames_a_row for count in rows))}
+
+    def calls(self, items: Sequence[Prepared], ranges: Ranges) -> Iterator[Call]:
+        for item in items:
+            rows = self.encoder.rows(item)
+            yield {name: item.inputs[name][:, : rows * self._frames_a_row] for name in self.axes}, rows
+
+    def run(self, **inputs: Tensor) -> Tensor:
+        return self.encoder.infer([Prepared(inputs, np.full(2**20, self.encoder.placeholder))])

@@ -7,9 +7,22 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.families import glm, internvl, qwen2_vl, qwen3_vl, qwen_exports, smolvlm
+from omnistage.stages.families import (
+    dots,
+    ernie_media,
+    gemma4_media,
+    glm,
+    internvl,
+    keye,
+    nemotron_media,
+    packed_exports,
+    qwen2_vl,
+    qwen3_vl,
+    qwen_exports,
+    smolvlm,
+)
 from omnistage.stages.families.encoder import Encoder, EncoderSettings, Prepared
-from omnistage.stages.families.exported_tower import ExportedTower, Tiles
+from omnistage.stages.families.exported_tower import ExportedTower, Sounds, Tiles
 from omnistage.stages.families.omni_vision import OmniVision
 from omnistage.stages.families.qwen_audio import QwenAudio
 from omnistage.stages.runner import StageContext
@@ -26,12 +39,20 @@ _EXPORTS: dict[type[Encoder], Callable[[Encoder], ExportedTower]] = {
     glm.GlmVision: qwen_exports.patches,
     OmniVision: qwen_exports.patches,
     QwenAudio: qwen_exports.Chunks,
+    dots.DotsVision: packed_exports.Dots,
+    keye.KeyeVision: packed_exports.Keye,
+    ernie_media.ErnieVision: packed_exports.Ernie,
+    gemma4_media.Gemma4Vision: packed_exports.Gemma4,
+    gemma4_media.Gemma4Audio: Sounds,
+    nemotron_media.NemotronVision: packed_exports.Nemotron,
+    nemotron_media.NemotronAudio: Sounds,
 }
 
 
 def exported_tower(kind: type[Encoder], checkpoint: NotedCheckpoint) -> ExportedTower:
     for base, export in _EXPORTS.items():
-        if issubclass(kind, base):
+        # Gemma 4's audio tower pads to whole blocks in a way that the exporter cannot follow. Unified has none.
+        if issubclass(kind, base) and (kind, checkpoint.model_type) != (gemma4_media.Gemma4Audio, "gemma4"):
             return export(kind(checkpoint))
     raise NoExportError(f"{kind.__name__}, of model_type {checkpoint.model_type!r}, runs only on backend 'torch'")
 

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnistage.stages.families.encoder import Prepared
-from omnistage.stages.families.exported_tower import Call, ExportedTower, Ranges
+from omnistage.stages.families.exported_tower import Call, ExportedTower, Ranges, rows_up_to
 from omnistage.stages.families.qwen_windowed_tower import WindowedTower
 from omnistage.stages.tensorrt.attention import KERNELS, WHOLE, use_exported_attention
 from omnistage.stages.tensorrt.program import Range
 
-_USUAL_ROWS = 1024
 _MOST_WINDOWS = 16  # of sound, in one call
 
 
@@ -32,8 +31,7 @@ class Patches(ExportedTower):
         encoder = self.encoder
         # A processor may pass the limit: it rounds a sliver's short side, or a small picture, up to whole rows.
         rows = encoder._most_pixels // encoder.frames_counted // encoder._row_side**2
-        most = min(encoder.capacity, encoder.max_positions, rows + 2 * encoder.longest_aspect)
-        return {"rows": Range(1, min(_USUAL_ROWS, most), most)}
+        return rows_up_to(min(encoder.capacity, rows + 2 * encoder.longest_aspect))
 
     def calls(self, items: Sequence[Prepared], ranges: Ranges) -> Iterator[Call]:
         for item in items:
@@ -46,7 +44,8 @@ class Patches(ExportedTower):
     def by_patch(self, grid: Tensor) -> dict[str, Tensor]:
         from transformers import vision_utils
 
-        inputs, tower = {"position_ids": vision_utils.get_vision_position_ids(grid, self.merge)}, self.encoder._tower
+        inputs = {"position_ids": vision_utils.get_vision_position_ids(grid, self.merge)}
+        tower: Any = getattr(self.encoder, "_tower", None)
         if hasattr(tower, "num_grid_per_side"):
             mode = tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, self.merge
             taps = vision_utils.get_vision_interpolation_indices_and_weights(grid, *mode)
@@ -143,7 +142,7 @@ class Chunks(ExportedTower):
         return tower(max_seqlen=self._longest, **inputs).last_hidden_state[:, None]
 
     def example(self) -> Prepared:
-        return self.encoder._features(np.zeros(160 * self._frames * (2 * self._window + 1), np.float32))
+        return self.encoder.preprocess_sound(np.zeros(160 * self._frames * (2 * self._window + 1), np.float32))
 
     def _tokens(self, frames: int) -> int:
         return (frames + 1) // 2 if self._pools else self.encoder.rows_for(frames)

@@ -30,9 +30,12 @@ def attend_packed(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor,
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     """As transformers calls it: with [batch, heads, tokens, dim], and the bounds if they are packed."""
+    parts, bounds = (query, key, value), options.get("cu_seq_lens_q")
     if options.get("max_length_q", WHOLE) != WHOLE:
-        parts = (part[0].transpose(0, 1) for part in (query, key, value))
-        return attend_packed(*parts, options["cu_seq_lens_q"], options["max_length_q"])[None], None
+        packed = (part[0].transpose(0, 1) for part in parts)
+        return attend_packed(*packed, bounds, options["max_length_q"])[None], None
+    if bounds is not None:  # sequences of one length
+        query, key, value = (part[0].unflatten(1, (len(bounds) - 1, -1)).transpose(0, 1) for part in parts)
     grouped = key.shape[1] != query.shape[1]
     seen = F.scaled_dot_product_attention(query, key, value, scale=options.get("scaling"), enable_gqa=grouped)
     return seen.transpose(1, 2), None

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from omnistage.stages.errors import ConfigError, listed
-from omnistage.stages.tensorrt.folder import REBUILD, Binding, read_folder
+from omnistage.stages.tensorrt.folder import REBUILD, Binding, Signature, read_folder
 from omnistage.stages.tensorrt.nvidia import TensorRtSession
-from omnistage.stages.tensorrt.session import OnnxSession, Session, Signature
+from omnistage.stages.tensorrt.session import OnnxSession, Session
 from omnistage.stages.tensorrt.settings import EngineSettings
 from omnistage.stages.tensorrt.weights import NotedCheckpoint
 
@@ -94,7 +94,6 @@ class Engine:
 
 def _check_bindings(declared: Mapping[str, Binding], found: Mapping[str, Signature]) -> None:
     for name in sorted({*declared, *found}):
-        own = declared.get(name)
-        expected = own and Signature(own.dtype, tuple(-1 if isinstance(size, str) else size for size in own.shape))
+        expected = declared[name].signature if name in declared else None
         if found.get(name) != expected:
             raise ConfigError(f"{name!r} is {found.get(name)} in the engine, but {expected} in its config; {REBUILD}")

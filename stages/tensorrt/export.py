@@ -26,10 +26,15 @@ _LEAST_OUTSIDE = 1024  # elements; a smaller tensor folds into its neighbours
 class _Module(nn.Module):
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self._run, self._names = program.run, list(program.example)
+        self._run, self._axes = program.run, {name: program.inputs.get(name, ()) for name in program.example}
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self._run(**dict(zip(self._names, tensors)))
+        sizes: dict[str, int] = {}
+        for axes, tensor in zip(self._axes.values(), tensors):
+            for axis, size in zip(axes, tensor.shape):
+                if axis:
+                    torch._check(size == sizes.setdefault(axis, size))
+        return self._run(**dict(zip(self._axes, tensors)))
 
 
 @contextlib.contextmanager
@@ -59,12 +64,11 @@ def export(program: Program, checkpoint: NotedCheckpoint, place: WeightsPlace, s
     """Writes the files whose names start with `stem`."""
     model = trace(program)
     import onnx_ir
-    from onnxscript.optimizer import optimize_ir
 
     graph = model.graph
     # Before any folding, a weight is still as the checkpoint has it.
     tensors = {} if place == "inline" else _take_weights_out(graph)
-    optimize_ir(model)
+    _simplify(model)
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)
     for node in graph:
@@ -92,6 +96,24 @@ def export(program: Program, checkpoint: NotedCheckpoint, place: WeightsPlace, s
         ranges=dict(program.ranges),
         files={role: File.of(path) for role, path in paths.items()},
     )
+
+
+def _simplify(model: Any) -> None:
+    """onnxscript's optimiser without its rewrite rules, one of which breaks Gemma 4's graph. The runtimes fuse."""
+    from onnx_ir.passes import common
+    from onnxscript.optimizer import fold_constants_ir
+
+    common.InlinePass()(model)
+    fold_constants_ir(model, onnx_shape_inference=True)
+    for tidy in (
+        common.RemoveUnusedNodesPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    ):
+        tidy(model)
 
 
 def _take_weights_out(graph: Any) -> Mapping[str, Tensor]:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import ValidationError
 
@@ -20,9 +20,18 @@ REBUILD = "run `omnistage build` again"
 Library = Literal["tensorrt", "tensorrt-rtx"]
 
 
+class Signature(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]  # -1 where it is dynamic
+
+
 class Binding(Strict):
     dtype: Literal["float32", "bfloat16", "int64", "int32", "bool"]
     shape: tuple[int | str, ...]  # a name is a key of `ranges`
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.dtype, tuple(-1 if isinstance(size, str) else size for size in self.shape))
 
 
 class Weight(Binding):

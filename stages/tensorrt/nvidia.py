@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.tensorrt.folder import REBUILD, Builder, EngineConfig, Library
+from omnistage.stages.tensorrt.folder import REBUILD, Builder, EngineConfig, Library, Signature
 from omnistage.stages.tensorrt.packages import require
 from omnistage.stages.tensorrt.program import Range
-from omnistage.stages.tensorrt.session import Session, Signature
+from omnistage.stages.tensorrt.session import Session
 
 log = logging.getLogger(__name__)
 _MODULES: dict[Library, str] = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
@@ -63,6 +63,10 @@ def describe_builder(library: Library) -> Builder:
         raise ConfigError("TensorRT needs the GPU that its engines are for, and there is none; TensorRT-RTX does not")
     capability = ".".join(map(str, torch.cuda.get_device_capability()))
     return Builder(library=library, version=version, compute_capability=capability)
+
+
+def signature(dtype: Any, shape: Any) -> Signature:
+    return Signature(_DTYPES[dtype.name], tuple(shape))
 
 
 def parse(library: Library, onnx: Path) -> tuple[Any, Any, Any]:
@@ -147,7 +151,7 @@ class TensorRtSession(Session):
         self.inputs, self.outputs = {}, {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             side = self.inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else self.outputs
-            side[name] = Signature(_DTYPES[engine.get_tensor_dtype(name).name], tuple(engine.get_tensor_shape(name)))
+            side[name] = signature(engine.get_tensor_dtype(name), engine.get_tensor_shape(name))
         shared_workspace().reserve(self.context_bytes)
         self.share(shared_workspace())
 

@@ -3,18 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.tensorrt.folder import REBUILD, EngineConfig
-
-
-class Signature(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]  # -1 where it is dynamic
+from omnistage.stages.tensorrt.folder import REBUILD, EngineConfig, Signature
 
 
 class Session(ABC):

@@ -1,0 +1,65 @@
+"""Engine folders of the tiny checkpoints. Tracing takes seconds, so each model is traced once."""
+
+import functools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from omnistage.stages.building import build_folder
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import Medium, Video
+from omnistage.stages.families import create_encoder
+from omnistage.stages.tensorrt import export
+from support.clips import filmed, moving_cat
+from support.media import CAT
+from support.models import checkpoint, context, noise, photo, png, relative_error, wav
+
+RUNNERS = {"image": "encoder.vision", "audio": "encoder.audio", "code2wav": "qwen3_omni.code2wav"}
+_SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-engines-")
+_TRACES = {}
+_operators = functools.cache(ONNXRegistry.from_torchlib)  # PyTorch would index them again for every export
+
+
+def stage(name, dtype="float32"):
+    """Its batch cap is small, so that the tests pass the profile."""
+    return context(checkpoint(name)[0], dtype=dtype, max_batch=3)
+
+
+@functools.cache
+def built(name, kind, weights="inline", library=None, dtype="float32"):
+    def traced_once(program, trace=export.trace):
+        if (name, kind, dtype) not in _TRACES:
+            with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_operators)):
+                _TRACES[name, kind, dtype] = trace(program)
+        return _TRACES[name, kind, dtype].clone()
+
+    out = Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+    with mock.patch.object(export, "trace", traced_once):
+        build_folder([(RUNNERS[kind], stage(name, dtype))], out, library, weights)
+    return out
+
+
+def on_engine(own, folder, backend="onnx", **config):
+    return replace(own, config={"backend": backend, "engine_dir": str(folder), **config})
+
+
+@functools.cache
+def media(kind):
+    """None has the shape that is traced. The sounds end inside a chunk, just after one, and past the profile."""
+    if kind == "audio":
+        return [Medium(wav(noise(seconds))) for seconds in (0.1, 0.55, 3.3, 32.01)]
+    pictures = [Medium(png(photo(CAT, size)), "high") for size in ((170, 120), (30, 400), (8, 8))]
+    return [*pictures, Video(filmed(moving_cat(3)), "low", num_frames=3)]
+
+
+@torch.inference_mode()
+def worst_error(own, kind, folder, backend="onnx"):
+    """Of any one medium's rows, against PyTorch's, with all in one batch."""
+    theirs, ours = (create_encoder(Checkpoint(each), kind) for each in (own, on_engine(own, folder, backend)))
+    items = [item for medium in media(kind) for item in ours.preprocess(medium)]
+    found = ours.infer(items).split([ours.rows(item) for item in items])
+    return max(relative_error(rows, theirs.infer([item])) for rows, item in zip(found, items))
