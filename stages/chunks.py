@@ -54,6 +54,7 @@ class VideoFormat:
     overlaid: bool = False  # each step's positions count from the clip's start, not from the last step's end
     wrapper: tuple[int, int] | None = None  # tokens around the placeholder that go when it is replaced
     track: TrackFormat | None = None
+    part: str = "video"  # the type of the message part for which the template writes the placeholder
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ def layout(checkpoint: Checkpoint) -> Layout:
     thinker, weights = checkpoint.config.thinker_config, checkpoint.weights.under("thinker.")
     spec = describe(thinker.text_config, qk_norm=True, axes=interleaved_axes(thinker.text_config))
     tap_layer = checkpoint.config.talker_config.accept_hidden_layer
-    return Layout(spec, weights.under("model."), output_head(weights, thinker), tap_layer=tap_layer)
+    head, deepstack_layers = output_head(weights, thinker), len(thinker.vision_config.deepstack_visual_indexes)
+    return Layout(spec, weights.under("model."), head, tap_layer=tap_layer, deepstack_layers=deepstack_layers)
 
 
 class Qwen3OmniTalker(Talker):

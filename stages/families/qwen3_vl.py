@@ -31,7 +31,8 @@ class Qwen3VlVision(QwenVideo):
 def layout(checkpoint: Checkpoint) -> Layout:
     config, weights = checkpoint.config, checkpoint.weights
     spec = describe(config.text_config, qk_norm=True, axes=interleaved_axes(config.text_config))
-    return Layout(spec, weights.under("model.language_model."), output_head(weights, config))
+    head, deepstack_layers = output_head(weights, config), len(config.vision_config.deepstack_visual_indexes)
+    return Layout(spec, weights.under("model.language_model."), head, deepstack_layers=deepstack_layers)
 
 
 FAMILY = Family(

@@ -45,7 +45,7 @@ def with_media(
             elif waiting.get(kind):
                 for piece in waiting[kind].popleft():
                     captioned = [{"type": "text", "text": piece.caption}, {"type": "image"}]
-                    parts += captioned if piece.caption else [{"type": kind}]
+                    parts += captioned if piece.caption else [{"type": piece.video.part if piece.video else kind}]
                     pieces.append(piece)
             elif kind == "audio" and words:
                 after_text = bool(parts) and parts[-1]["type"] == "text"
