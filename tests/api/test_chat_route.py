@@ -124,7 +124,7 @@ def test_a_repeated_prompt_reports_cached_tokens(chat):
         ({"extra_body": {"talker_top_k": 5}}, "talker_top_k"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
-        ({"messages": user({"type": "video_url", "video_url": {"url": "data:,"}})}, "video_url"),
+        ({"messages": user({"type": "video_url", "video_url": {"url": "data:,", "fps": 0}})}, "fps"),
         ({"messages": user({"type": "file", "file": {"file_id": "file-1"}})}, "file_id"),
         ({"messages": [{"role": "assistant", "audio": {"id": "audio_abc123"}}]}, "audio.id"),
     ],

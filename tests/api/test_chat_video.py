@@ -1,0 +1,75 @@
+"""Clips made from real photographs, through the default pipeline."""
+
+import re
+from fractions import Fraction
+
+import openai
+import pytest
+
+from support.clips import filmed, from_a_phone, video_part
+from support.files import b64, user
+from support.media import CAT, COFFEE, share_heard, spoken
+from support.models import photo
+
+QUESTION = "What is in this video? Answer in a few words."
+SUBJECTS = {CAT: ("cat", "kitten"), COFFEE: ("coffee", "espresso", "cup")}
+
+
+def panning(path, count, size=(240, 160)):
+    picture = photo(path, (size[0] + 20, size[1]))
+    return [picture.crop((left := 20 * index // count, 0, left + size[0], size[1])) for index in range(count)]
+
+
+CLIPS = {
+    "one frame": lambda path: filmed(panning(path, 1), "webm", "libvpx"),
+    "from a phone": lambda path: from_a_phone(panning(path, 12, (200, 240)), fps=30),
+    "three seconds": lambda path: filmed(panning(path, 30), "webm", "libvpx-vp9"),
+    "ten minutes": lambda path: filmed(panning(path, 1200), fps=2, preset="ultrafast"),
+    "ten minutes from a browser": lambda path: filmed(
+        panning(path, 200), "webm", "libvpx", Fraction(1, 3), muxing={"live": "1"}
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "subject"),
+    [
+        pytest.param(form, subject, marks=[pytest.mark.extended] * (form != "one frame"), id=form)
+        for form, subject in zip(CLIPS, (CAT, CAT, COFFEE, CAT, COFFEE))
+    ],
+)
+def test_the_subject_is_named(chat, form, subject):
+    said = chat(user(video_part(CLIPS[form](subject)), QUESTION), max_tokens=24).choices[0].message.content
+    print(form, said)
+    named = {path for path, words in SUBJECTS.items() if any(re.search(rf"\b{word}", said.lower()) for word in words)}
+    assert named == {subject}, said
+
+
+@pytest.mark.extended
+def test_the_frames_come_with_their_times_and_the_listener_hears_the_track(prompt_of):
+    line = "The weather is very pleasant this morning."
+    clip = filmed(panning(CAT, 30), sound=spoken(line))
+    prompt = prompt_of(user(video_part(clip, num_frames=2, use_audio_in_video=True)))
+    assert re.findall(r"Frame at (\S+) s", prompt) == ["0.00", "1.50"] and share_heard(line, prompt) >= 0.8
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_frames": 2, "fps": 1}, "give one of them"),
+        ({"num_frames": 0}, "num_frames"),
+        ({"use_audio_in_video": True}, "it has no sound track"),
+        ({"url": "data:,nothing"}, "video 1: it is not video"),
+        ({"url": "file:///clip.mp4"}, "expected a data: or http"),
+    ],
+)
+def test_a_wrong_clip_or_option_is_named(chat, options, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        chat(user(video_part(CLIPS["one frame"](CAT), **options), QUESTION))
+
+
+def test_generate_takes_a_clip_in_messages_and_says_why_not_in_a_raw_prompt(http):
+    clip = CLIPS["one frame"](CAT)
+    assert http.post("/v1/generate", json={"messages": user(video_part(clip)), "max_tokens": 0}).status_code == 200
+    refusal = http.post("/v1/generate", json={"prompt": "<image>", "videos": b64(clip)})
+    assert refusal.status_code == 400 and "no placeholder for video" in refusal.text
