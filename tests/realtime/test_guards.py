@@ -2,13 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from omnistage.stages.media.encoding import pcm16
 from support.files import cat, saved
+from support.media import spoken
 from support.server import eventually
-from support.talk import MANUAL, picture, said, silence, talking
+from support.talk import MANUAL, encoded, picture, said, silence, talking
 
 
 def message(*parts, role="user", **fields):
@@ -151,3 +154,37 @@ def test_a_dead_stage_fails_the_reply_and_not_the_conversation(talk, hosted, sta
     runner.broken, hosted.links[stage].declaration = False, runner.declaration
     assert said(talk.respond()) == "One two three four."
     assert stages.thinker.prompts()[-1] == [("user", "0.50 s")]
+
+
+@pytest.mark.extended
+def test_any_order_of_events_keeps_responses_whole_and_leaves_nothing_behind(hosted):
+    random, speech = np.random.default_rng(0), spoken("Yes, go on.")
+    with talking(hosted.url) as talk:
+        for step in range(150):
+            items = [event.item.id for event in talk.of("conversation.item.added")] or ["none"]
+            item = {"item_id": items[-random.integers(1, min(3, len(items)) + 1)]}
+            moves = [
+                {"type": "input_audio_buffer.append", "audio": encoded(pcm16(speech))},
+                {"type": "input_audio_buffer.append", "audio": encoded(pcm16(silence(random.uniform(0, 1))))},
+                {"type": "input_audio_buffer.commit"},
+                {"type": "input_audio_buffer.clear"},
+                {"type": "response.create"},
+                {"type": "response.cancel"},
+                {"type": "conversation.item.delete"} | item,
+                {"type": "conversation.item.truncate", "content_index": 0, "audio_end_ms": 200} | item,
+                message({"type": "input_text", "text": f"Step {step}"}),
+                update(audio={"input": {"turn_detection": {"type": "server_vad"} if step % 4 else None}}),
+            ]
+            talk.send(**moves[random.integers(len(moves))])
+            talk.send("conversation.item.retrieve", item_id="none", event_id="handled")
+            while getattr(talk.receive(), "error", None) is None or talk.events[-1].error.event_id != "handled":
+                pass
+    active = None
+    for event in talk.events:
+        if event.type in ("response.created", "response.done"):
+            assert active == (event.response.id if event.type == "response.done" else None)
+            active = None if active else event.response.id
+        assert getattr(event, "response_id", active) == active
+    assert {event.error.type for event in talk.of("error")} == {"invalid_request_error"}
+    assert len(talk.of("response.done")) > 5 and "server_error" not in str(talk.of("response.done"))
+    eventually(lambda: hosted.is_idle() and not hosted.tally.open)

@@ -2,11 +2,13 @@
 
 import itertools
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from omnistage.cluster.api.realtime.stages import Stages
 from omnistage.cluster.bench import conversation
 from omnistage.cluster.blueprint import draw_up
 from omnistage.cluster.deployment import Deployment
@@ -15,9 +17,10 @@ from omnistage.stages.media.encoding import pcm16
 from omnistage.stages.media.recording import Recording
 from omnistage.stages.media.sound import decode_sound
 from omnistage.stages.options import Limits
+from omnistage.stages.prompts.tools import CALL_TAG
 from support.hosted import hosting
 from support.models import checkpoint
-from support.talk import MANUAL, talking
+from support.talk import MANUAL, said, talking
 
 SHORT = {"ignore_eos": True, "min_audio_length": 12, "max_audio_length": 12}
 
@@ -80,3 +83,26 @@ def test_the_talker_reuses_its_prefix_and_says_the_same_as_without(name):
     (cached, hits), (plain, no_hits) = converse(True), converse(False)
     assert hits >= 2 * PAGE and no_hits == 0 and np.abs(plain).max() > 100
     np.testing.assert_allclose(cached, plain, atol=2)
+
+
+@pytest.mark.extended
+def test_a_reply_that_turns_into_a_call_sounds_like_its_words_alone():
+    lead, ask = 'So "caf\u00e9"\\\n', Stages.ask
+    tool = {"name": "weather", "parameters": {"properties": {}, "additionalProperties": False}}
+
+    def answer(url, forced):
+        def ask_forced(stages, query):
+            return ask(stages, replace(query, llm=query.llm | {"forced_text": forced}) if query.speak else query)
+
+        with talking(url) as talk, mock.patch.object(Stages, "ask", ask_forced):
+            long_enough = {"seed": 1, "min_audio_length": 30, "max_audio_length": 30}
+            talk.update(audio=MANUAL, tools=[tool], parallel_tool_calls=False, sampling=long_enough)
+            response = talk.ask("Is it cold?")
+            return response, np.frombuffer(talk.sound_of(response), "<i2").astype(int)
+
+    with hosting_omni("qwen3_omni")[0] as hosted:
+        (calling, sound), (_, words_alone) = answer(hosted.url, f"{lead}{CALL_TAG}\n{{"), answer(hosted.url, lead)
+    assert said(calling) == lead
+    assert [(call.name, call.arguments) for call in calling.output[1:]] == [("weather", "{}")]
+    assert np.abs(sound).max() > 100
+    np.testing.assert_allclose(sound, words_alone, atol=2)
