@@ -1,6 +1,8 @@
 """The values that move between stages. Importing them does not import torch."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,6 +21,11 @@ class Medium:
 
     data: bytes
     detail: Detail = "auto"
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Once known it travels along, so a medium that is sent with every turn is hashed once."""
+        return hashlib.sha256(self.data).digest()
 
 
 @dataclass(frozen=True)

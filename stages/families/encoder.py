@@ -23,6 +23,7 @@ from omnistage.stages.media.video import Clip, sample_clip
 from omnistage.stages.tensorrt.settings import EngineSettings
 
 LOW_DETAIL_PIXELS = 512 * 512
+_SLIVER_ROWS = 256  # a picture one row high may pass any bound on its pixels
 
 
 class EncoderSettings(EngineSettings):
@@ -103,7 +104,7 @@ class Encoder(ABC):
         if width != text_config.hidden_size:
             raise ConfigError(f"the encoder's rows are {width} wide, but the LLM's are {text_config.hidden_size}")
         self.max_positions = text_config.max_position_embeddings
-        self.capacity = min(self.max_positions, self.context.max_batch * most_rows)
+        self.capacity = min(self.max_positions, max(_SLIVER_ROWS, self.context.max_batch * most_rows))
         shape = self.capacity, 1 + deepstack_layers, width
         self._rows = torch.empty(shape, dtype=self.dtype, pin_memory=self.device.type == "cuda")
 

@@ -27,6 +27,8 @@ class ReplyText:
         text = self._stream.step(self._tokenizer, token)
         self._undecoded = [*self._undecoded, token] if text is None else []
         self._held += text or ""
+        if not self._stops:
+            return self._release(len(self._held))
         if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
             self.stopped, self._held = True, self._held[: min(found)]
             return self._release(len(self._held))

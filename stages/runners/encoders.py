@@ -1,6 +1,5 @@
 """`encoder.vision` and `encoder.audio`: a request's media in, prompt pieces out, batched across requests."""
 
-import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -74,8 +73,8 @@ class _EncoderRunner(Runner):
                 job.state.append(work)
 
     def _look_up_or_preprocess(self, kind: str, medium: Medium, tokens: int) -> tuple[_Work, int]:
-        options = [value for name, value in vars(medium).items() if name != "data"]
-        work = _Work(medium, hashlib.sha256(medium.data).digest() + f"{kind}/{options}".encode())
+        options = [value for name, value in vars(medium).items() if name not in ("data", "digest")]
+        work = _Work(medium, medium.digest + f"{kind}/{options}".encode())
         if cached := self._cache.get(work.key):
             work.pieces = cached
             return work, tokens + sum(len(piece.ids) for piece in cached)
