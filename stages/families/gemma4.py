@@ -80,6 +80,7 @@ def _layer_spec(config: Any, index: int) -> DecoderSpec:
         rope=rope,
         inner=spec.inner * (2 if shares and text.use_double_wide_mlp else 1),
         activation=expect("hidden_activation", text.hidden_activation, "gelu_pytorch_tanh"),
+        sparse=getattr(text, "enable_moe_block", False),
         qkv_bias=text.attention_bias,
         out_bias=text.attention_bias,
         qk_norm=True,

@@ -83,7 +83,9 @@ def layout(checkpoint: Checkpoint) -> Layout:
     if "full_attention" not in config.layers_block_type:
         raise ConfigError("layers_block_type has no attention layer, which is not supported")
     activation = expect("mlp_hidden_act", config.mlp_hidden_act, "relu2")
-    spec = replace(dimensions(config, config.layer_norm_epsilon), activation=activation)
+    spec = replace(
+        dimensions(config, config.layer_norm_epsilon), activation=activation, sparse="moe" in config.layers_block_type
+    )
     body, decoder = weights.under("backbone.", "model."), partial(NemotronDecoder, config)
     return Layout(spec, body, output_head(weights, config), "embeddings.weight", decoder=decoder)
 

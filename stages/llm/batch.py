@@ -1,5 +1,6 @@
 """A step's layout as one int32 array: one copy takes it to the device, one message to the ranks."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,10 +79,11 @@ class Batch(NamedTuple):
         fields[1] = 1  # padding sees only the scratch block's first slot
         positions = fields[3:].view(np.float32)
         tables, tiles, singles, at = [SCRATCH_BLOCK], list[int](), 0, 0
+        decodes = []  # assigned together, since each numpy call costs as much as many tokens
         for (sequence, start, stop), count in zip(spans, runs):
             if count == 1 and start >= sequence.prompt_length:
-                fields[:3, at] = sequence.blocks[start // PAGE] * PAGE + start % PAGE, stop, len(tables)
-                positions[:, at] = start + sequence.position_shift
+                slot = sequence.blocks[start // PAGE] * PAGE + start % PAGE
+                decodes.append((at, slot, stop, len(tables), start + sequence.position_shift))
             else:
                 own, prompt = slice(at, at + count), sequence.prompt_positions[:, start:stop]
                 fields[0, own], fields[1, own] = sequence.slots(start, stop), np.arange(start, stop) + 1
@@ -94,8 +96,11 @@ class Batch(NamedTuple):
                     tiles += at + first, min(TILE, count - first)
             tables += sequence.blocks
             at += count
+        if decodes:
+            places, *layouts, turns = zip(*decodes)
+            fields[:3, places], positions[:, places] = layouts, turns
         tiles += [0] * (2 * least_tiles - len(tiles))  # a tile of no tokens exits at once
-        tail = np.array(tiles + [0] * (_aligned(len(tiles)) - len(tiles)) + tables, np.int32)
+        tail = array("i", tiles + [0] * (_aligned(len(tiles)) - len(tiles)) + tables)
         graphed, varied = bool(frame), False
         if marked:
             marks = _marks(spans, _aligned(rows))

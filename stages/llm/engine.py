@@ -75,7 +75,8 @@ class Engine:
         """The input embeddings, the deepstack features and the ids."""
         device, ids, media = self.model.device, list[int](), list[tuple[np.ndarray, Tensor]]()
         for request, start, stop in spans:
-            media += [(at + len(ids), rows) for at, rows in request.media_in(start, stop)]
+            if start < request.prompt_length:
+                media += [(at + len(ids), rows) for at, rows in request.media_in(start, stop)]
             ids += request.ids[start:stop]
             if stop > len(request.ids):
                 assert self._flight is not None

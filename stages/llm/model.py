@@ -28,6 +28,7 @@ from omnistage.stages.llm.step import Deepstack
 from omnistage.stages.runner import StageContext
 
 _GB = 2**30
+_BUSY_STEP_TOKENS = 768  # for dense decoders; experts take too long to read for steps this short
 
 
 class EngineSettings(BaseModel):
@@ -75,6 +76,7 @@ class Model:
         # Speech needs a token and a frame every 80 ms, so prompts must not make a step long.
         speaks = tap_layer is not None or "codes" in context.ports
         self.max_step_tokens = settings.max_step_tokens or ((1024 if speaks else 4096) if on_gpu else 256)
+        self._busy_step_tokens = None if settings.max_step_tokens or spec.sparse else _BUSY_STEP_TOKENS
         seats = self._count_seats(context)
         blocks, self.max_length = self._size_cache(context, settings, tap_layer, seats)
         self.pool, self._seats = BlockPool(blocks), BlockPool(seats) if seats else None
@@ -88,9 +90,8 @@ class Model:
                 self._capture(context.max_batch, layout.deepstack_layers)
 
     def new_scheduler(self, max_step_tokens: int) -> Scheduler[Any]:
-        if self._seats:
-            return SeatedScheduler(self.pool, max_step_tokens, self._seats)
-        return Scheduler(self.pool, max_step_tokens, self.spec.rope.long_after)
+        arguments = self.pool, max_step_tokens, self.spec.rope.long_after, self._busy_step_tokens
+        return SeatedScheduler(self._seats, *arguments) if self._seats else Scheduler(*arguments)
 
     def embed(self, ids: Tensor) -> Tensor:
         with self._mirrored("embed", len(ids)):

@@ -80,7 +80,7 @@ class Request(Sequence):
 
     def media_in(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indexes from `start`, and their rows."""
-        for media in self.media if start < self.prompt_length else ():
+        for media in self.media:
             first, last = np.searchsorted(media.at, (start, stop))
             if first < last:
                 yield media.at[first:last] - start, media.embeds[first:last]

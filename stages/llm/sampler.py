@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,10 +25,10 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-def uniforms(seed: int, step: int, count: int = 1) -> np.ndarray:
+def uniforms(seed: int, step: int, count: int = 1) -> list[float]:
     """Numbers in [0, 1) that depend on nothing else, so a recomputed or retried step draws the same."""
     noise = hashlib.shake_128(f"{seed}/{step}".encode()).digest(4 * count)
-    return (np.frombuffer(noise, "<u4") >> 8) / 2**24
+    return [(number >> 8) / 2**24 for number in struct.unpack(f"<{count}I", noise)]
 
 
 def pick_seed(seed: int | None) -> int:
@@ -83,9 +84,14 @@ def sample(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> Tens
 
 def _adjusted(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
     device, width = logits.device, logits.shape[1]
-    repeats = [(row, p) for row, p in enumerate(policies) if p.repetition_penalty != 1 and p.seen]
-    offsets = {row * width + t: amount for row, p in enumerate(policies) for t, amount in p.offsets().items()}
-    masks = {row: policy.constraint.allowed() for row, policy in enumerate(policies) if policy.constraint}
+    adjusting = [
+        (row, p)
+        for row, p in enumerate(policies)
+        if p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty or p.bias or p.constraint
+    ]
+    repeats = [(row, p) for row, p in adjusting if p.repetition_penalty != 1 and p.seen]
+    offsets = {row * width + t: amount for row, p in adjusting for t, amount in p.offsets().items()}
+    masks = {row: policy.constraint.allowed() for row, policy in adjusting if policy.constraint}
     if not (repeats or offsets or masks):
         return logits
     logits = logits.to(torch.float32, copy=True)

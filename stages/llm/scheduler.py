@@ -11,6 +11,8 @@ from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.blocks import BlockPool
 
 VARIANT, BEHIND, AHEAD = range(3)  # the rows of a sequence's marks; `Marks` says what they mean
+_BUSY_DECODES = 8
+_LEAST_PROMPT_TOKENS = 256  # of a busy step
 
 
 class Sequence:
@@ -77,10 +79,14 @@ class Span(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """First come, first served. When the cache is full the youngest is pre-empted, to be recomputed."""
 
-    def __init__(self, pool: BlockPool, max_step_tokens: int, long_after: int | None = None) -> None:
+    def __init__(
+        self, pool: BlockPool, max_step_tokens: int, long_after: int | None = None, busy_step_tokens: int | None = None
+    ) -> None:
+        """`busy_step_tokens` spreads prompts over more steps while many sequences decode, which then ride along."""
         self.pool = pool
         self.preemptions = self.cache_queries = self.cache_hits = 0
         self._max_step_tokens, self._long_after = max_step_tokens, long_after
+        self._busy_step_tokens = busy_step_tokens or max_step_tokens
         self._sequences: dict[S, None] = {}
 
     def metrics(self) -> dict[str, float]:
@@ -110,17 +116,20 @@ class Scheduler(Generic[S]):
             if self._long_after and sequence.length > self._long_after and not sequence.long:
                 sequence.turn_long()
                 self.reset(sequence)  # every key changes, so it is recomputed
-            if sequence.blocks:
+            if len(sequence.blocks) * PAGE < sequence.length:
                 self._grow(sequence, active)
         running = [sequence for sequence in ready if sequence.blocks]
-        backlog = sum(sequence.length - sequence.computed for sequence in running)
+        pending = [sequence.length - sequence.computed for sequence in running]
+        backlog, budget = sum(pending), self._max_step_tokens
+        if (decodes := pending.count(1)) >= _BUSY_DECODES:
+            budget = min(budget, max(self._busy_step_tokens, decodes + _LEAST_PROMPT_TOKENS))
         for sequence in ready:
             if not sequence.blocks:
-                if backlog >= self._max_step_tokens or not self._start(sequence, active):
+                if backlog >= budget or not self._start(sequence, active):
                     break
                 running.append(sequence)
                 backlog += sequence.length - sequence.computed
-        spans, budget = [], self._max_step_tokens
+        spans = []
         for sequence in sorted(running, key=lambda s: s.length - s.computed > 1):
             if budget <= 0:
                 break

@@ -1,5 +1,7 @@
 """Scheduling for decoders that keep a recurrent state for each sequence, beside the KV cache."""
 
+from typing import Any
+
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.scheduler import S, Scheduler, Span
@@ -12,8 +14,8 @@ class SeatedScheduler(Scheduler[S]):
     nothing: the seat is published, and the next step reads it and writes to a new one.
     """
 
-    def __init__(self, pool: BlockPool, max_step_tokens: int, seats: BlockPool) -> None:
-        super().__init__(pool, max_step_tokens)
+    def __init__(self, seats: BlockPool, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._seats = seats
 
     def reset(self, sequence: S) -> None:

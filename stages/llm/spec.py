@@ -44,7 +44,8 @@ class DecoderSpec:
     eps: float
     rope: Rope = Rope()
     activation: Activation = "silu"
-    experts: ExpertSpec | None = None
+    experts: ExpertSpec | None = None  # Qwen's kind
+    sparse: bool = False  # it has experts of any kind
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
@@ -109,7 +110,8 @@ def describe(
         qkv_bias=qkv_bias or bias,
         out_bias=bias and not qkv_bias,
         qk_norm=qk_norm,
-        experts=_experts(config),
+        experts=(experts := _experts(config)),
+        sparse=bool(experts),
         adjacent_pairs=adjacent_pairs,
     )
 

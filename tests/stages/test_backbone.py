@@ -13,6 +13,8 @@ from omnistage.stages.checkpoint import Checkpoint, Weights
 from omnistage.stages.chunks import Medium, RawPrompt
 from omnistage.stages.errors import ConfigError, InputError, StageError
 from omnistage.stages.families import create_encoder
+from omnistage.stages.llm.blocks import BlockPool
+from omnistage.stages.llm.scheduler import Scheduler, Sequence
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.runners.encoders import VisionRunner
 from support import tiny
@@ -197,3 +199,19 @@ def test_a_cut_off_file_a_cache_too_small_and_a_missing_encoder_are_refused(tmp_
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(ConfigError, match="damaged"):
         Backbone(context(folder))
+
+
+@pytest.mark.parametrize(
+    ("decodes", "most", "expected"), [(7, 2000, 2000), (8, 2000, 400), (200, 2000, 456), (8, 100, 100)]
+)
+def test_steps_shrink_while_many_sequences_decode(decodes, most, expected):
+    scheduler = Scheduler(BlockPool(1000), most, busy_step_tokens=400)
+    sequences = [Sequence(np.zeros((3, 1))) for _ in range(decodes)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    scheduler.commit(scheduler.schedule(sequences))
+    for sequence in sequences:
+        sequence.length += 1
+    scheduler.add(prompt := Sequence(np.zeros((3, 3000))))
+    counts = [stop - start for _, start, stop in scheduler.schedule([*sequences, prompt])]
+    assert counts == [1] * decodes + [expected - decodes]
