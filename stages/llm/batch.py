@@ -1,6 +1,6 @@
 """A step's layout as one int32 array: one copy takes it to the device, one message to the ranks."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -100,12 +100,12 @@ class Batch(NamedTuple):
             places, *layouts, turns = zip(*decodes)
             fields[:3, places], positions[:, places] = layouts, turns
         tiles += [0] * (2 * least_tiles - len(tiles))  # a tile of no tokens exits at once
-        tail = array("i", tiles + [0] * (_aligned(len(tiles)) - len(tiles)) + tables)
+        tail = tiles + [0] * (_aligned(len(tiles)) - len(tiles)) + tables
         graphed, varied = bool(frame), False
         if marked:
             marks = _marks(spans, _aligned(rows))
             fields, varied = np.concatenate([fields, marks]), graphed or bool(marks[VARIANT].any())
-        data = fields.tobytes() + tail.tobytes()
+        data = fields.tobytes() + struct.pack(f"{len(tail)}i", *tail)
         return cls(data, runs, rows, most_singles if frame else singles, len(tiles) // 2, graphed, marked, varied)
 
     def on_host(self, device: torch.device) -> Tensor:

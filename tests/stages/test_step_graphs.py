@@ -48,6 +48,7 @@ def logits(name, device, graphed, waves):
     layout = family_of(own.model_type).layout(own)
     picture_token = getattr(own.config, "image_token_id", None) or own.config.vision_config.image_token_id
     kernels = None if device == "cuda" else replace(DEFINITIONS, attend=attend_framed)
+    depth = 1 + len(getattr(own.config.vision_config, "deepstack_visual_indexes", ()))
     model, requests, updates, frames = Model(layout, own.context, kernels if graphed else DEFINITIONS), [], [], []
     if graphed:
         if device == "cpu":
@@ -58,7 +59,7 @@ def logits(name, device, graphed, waves):
     engine = Engine(model, overlap=False)
     for wave in waves:
         for length, sees in wave:
-            given = prompt(length, length, sees and picture_token, 1 + layout.deepstack_layers)
+            given = prompt(length, length, sees and picture_token, depth)
             requests.append(Request(given, Policy(), len(waves), [Want("logits", 0)], updates.append))
             engine.add(requests[-1])
         engine.step(requests)
