@@ -14,7 +14,9 @@ class Recording(Medium):
     @classmethod
     def of(cls, pcm: bytes) -> Self:
         """From 16-bit mono samples at 24 kHz."""
-        return cls(SoundWriter("wav").write(np.frombuffer(pcm, "<i2") / np.float32(32767), last=True))
+        recording = cls(SoundWriter("wav").write(np.frombuffer(pcm, "<i2") / np.float32(32767), last=True))
+        _ = recording.digest  # here once, and not in the encoder at every later turn
+        return recording
 
     @property
     def pcm(self) -> memoryview:
