@@ -23,7 +23,7 @@ def build(
         Literal["inline", "folder", "checkpoint"], typer.Option(help="Where an engine finds its weights.")
     ] = "inline",
     dtype: Annotated[
-        str | None, typer.Option(help="bfloat16 or float32. Default: bfloat16, and float32 with --builder onnx.")
+        str | None, typer.Option(help="bfloat16 or float32. Default: bfloat16, but float32 for ONNX Runtime.")
     ] = None,
 ) -> None:
     """Export the encoders and code2wav to ONNX, and build their TensorRT engines."""
@@ -34,7 +34,8 @@ def build(
     blueprint = draw_up(model, dtype=dtype)
     dtype = blueprint.deployment.dtype
     if dtype == "auto":
-        dtype = "bfloat16" if library else "float32"
+        for_onnx = any(stage.context.config.get("backend") == "onnx" for stage in blueprint.stages.values())
+        dtype = "bfloat16" if library and not for_onnx else "float32"
     stages = [
         (stage.entry.declaration.name, replace(stage.context, dtype=dtype))
         for stage in blueprint.stages.values()

@@ -1,15 +1,14 @@
 """An encoder's tower, cut in two: the shapes' bookkeeping, which stays in Python, and a program of tensors."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from omnistage.stages.families.encoder import Prepared
-from omnistage.stages.families.sound_encoder import RATE
 from omnistage.stages.tensorrt.attention import use_exported_attention
 from omnistage.stages.tensorrt.program import Axes, Program, Range
 
@@ -42,6 +41,9 @@ class ExportedTower(ABC):
     @abstractmethod
     def run(self, **inputs: Tensor) -> Tensor:
         """As `Encoder.infer` returns them."""
+
+    def shed(self) -> None:  # noqa: B027
+        """On a stage with an engine, lets go of any weights that the encoder needed in order to start."""
 
     def example(self) -> Prepared:
         """An item to trace. Twice over, it makes a call in which no dynamic axis is 1 long."""
@@ -78,21 +80,29 @@ class Sounds(ExportedTower):
 
     axes, unsplit = dict.fromkeys(("features", "real"), (None, "frames")), "rows"
 
-    def __init__(self, encoder: Any) -> None:
-        super().__init__(encoder)
-        blank = encoder.blank()
-        self._frames_a_row = round(blank.inputs["real"].shape[1] / encoder.rows(blank))
-
     def ranges(self) -> Ranges:
-        blank, longest = self.encoder.blank(), self.encoder.longest
-        most = math.ceil(self.encoder.rows(blank) * longest / (5 * RATE)) + 1 if longest else self.encoder.max_positions
-        rows = rows_up_to(most)["rows"]
-        return {"rows": rows, "frames": Range(*(count * self._frames_a_row for count in rows))}
+        rows = rows_up_to(self.encoder.rows(self.encoder.preprocess_sound(np.zeros(self.encoder.longest, np.float32))))
+        each = self.encoder._frames_a_row
+        return rows | {"frames": Range(1, *(count * each for count in rows["rows"][1:]))}
 
     def calls(self, items: Sequence[Prepared], ranges: Ranges) -> Iterator[Call]:
-        for item in items:
-            rows = self.encoder.rows(item)
-            yield {name: item.inputs[name][:, : rows * self._frames_a_row] for name in self.axes}, rows
+        return ((item.inputs, self.encoder.rows(item)) for item in items)
 
     def run(self, **inputs: Tensor) -> Tensor:
-        return self.encoder.infer([Prepared(inputs, np.full(2**20, self.encoder.placeholder))])
+        return self.encoder.infer([Prepared(inputs, np.empty(0))])
+
+
+class Samples(ExportedTower):
+    """For an encoder that only projects each frame of samples, so that a sound can be cut anywhere."""
+
+    axes = {"features": ("rows",)}  # noqa: RUF012
+
+    def ranges(self) -> Ranges:
+        return rows_up_to(_USUAL_ROWS)
+
+    def calls(self, items: Sequence[Prepared], ranges: Ranges) -> Iterator[Call]:
+        frames = torch.cat([item.inputs["features"][0, : self.encoder.rows(item)] for item in items])
+        return (({"features": part}, len(part)) for part in frames.split(ranges["rows"].most))
+
+    def run(self, **inputs: Tensor) -> Tensor:
+        return self.encoder._project(inputs["features"])[:, None]

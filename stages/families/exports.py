@@ -15,14 +15,17 @@ from omnistage.stages.families import (
     internvl,
     keye,
     nemotron_media,
+    ovis,
     packed_exports,
+    phi4_export,
+    phi4_media,
     qwen2_vl,
     qwen3_vl,
     qwen_exports,
     smolvlm,
 )
 from omnistage.stages.families.encoder import Encoder, EncoderSettings, Prepared
-from omnistage.stages.families.exported_tower import ExportedTower, Sounds, Tiles
+from omnistage.stages.families.exported_tower import ExportedTower, Samples, Sounds, Tiles
 from omnistage.stages.families.omni_vision import OmniVision
 from omnistage.stages.families.qwen_audio import QwenAudio
 from omnistage.stages.runner import StageContext
@@ -40,10 +43,12 @@ _EXPORTS: dict[type[Encoder], Callable[[Encoder], ExportedTower]] = {
     OmniVision: qwen_exports.patches,
     QwenAudio: qwen_exports.Chunks,
     dots.DotsVision: packed_exports.Dots,
+    ovis.OvisVision: packed_exports.Ovis,
+    phi4_media.Phi4Vision: phi4_export.Phi4,
     keye.KeyeVision: packed_exports.Keye,
     ernie_media.ErnieVision: packed_exports.Ernie,
     gemma4_media.Gemma4Vision: packed_exports.Gemma4,
-    gemma4_media.Gemma4Audio: Sounds,
+    gemma4_media.Gemma4Audio: Samples,
     nemotron_media.NemotronVision: packed_exports.Nemotron,
     nemotron_media.NemotronAudio: Sounds,
 }
@@ -62,8 +67,10 @@ def encoder_on_engine(kind: type[Encoder], context: StageContext) -> Encoder:
     settings = EncoderSettings.model_validate(context.config)
     if settings.mm_encoder_attn_backend != "auto":
         raise ConfigError(f"mm_encoder_attn_backend is for backend 'torch', and backend is {settings.backend!r}")
-    checkpoint = NotedCheckpoint(replace(context, config={**context.config, "cuda_graphs": False}), hollow=True)
+    context = replace(context, config={**context.config, "cuda_graphs": False})
+    checkpoint = NotedCheckpoint(context, hollow=True, kept=packed_exports.Ovis.tables)
     tower = exported_tower(kind, checkpoint)
+    tower.shed()
     engine = Engine(checkpoint)
     if (axis := tower.unsplit) and (needed := tower.ranges()[axis].most) > engine.ranges[axis].most:
         raise ConfigError(

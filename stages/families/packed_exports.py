@@ -1,4 +1,4 @@
-"""The exports of the other towers that pack their patches: dots.ocr, Keye-VL, ERNIE, Gemma 4 and Nemotron."""
+"""The exports of the other towers that pack their patches: dots.ocr, Keye-VL, ERNIE, Ovis, Gemma 4 and Nemotron."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,16 +10,9 @@ from torch import Tensor
 from omnistage.stages.families.encoder import Prepared
 from omnistage.stages.families.exported_tower import Call, ExportedTower, Ranges, rows_up_to
 from omnistage.stages.families.packed_vit import run_blocks, turned_attention
-from omnistage.stages.families.qwen_exports import Patches
+from omnistage.stages.families.qwen_exports import Patches, WindowedPatches, stretching
 from omnistage.stages.tensorrt.attention import KERNELS, WHOLE, attend_packed, use_exported_attention
 from omnistage.stages.tensorrt.program import Range
-
-
-def _taps(grid: Tensor, side: int, merge: int) -> dict[str, Tensor]:
-    """What stretches a square table of learned positions over a picture, as `F.interpolate` does."""
-    from transformers.vision_utils import get_vision_interpolation_indices_and_weights as interpolation
-
-    return dict(zip(("interp_indices", "interp_weights"), interpolation(grid, side, spatial_merge_size=merge)))
 
 
 def _stretched(table: Tensor, inputs: dict[str, Tensor]) -> Tensor:
@@ -46,7 +39,7 @@ class Keye(Dots):
         return rows_up_to(self.encoder.capacity)  # a whole clip is one sequence
 
     def by_patch(self, grid: Tensor) -> dict[str, Tensor]:
-        return super().by_patch(grid) | _taps(grid, self.encoder._table.shape[-1], self.merge)
+        return super().by_patch(grid) | stretching(grid, self.encoder._table.shape[-1], self.merge)
 
     def embed(self, patches: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         return self.encoder._embed(patches) + _stretched(self.encoder._table[0].flatten(1).T, inputs)
@@ -75,6 +68,26 @@ class Ernie(Patches):
         x = tower(patches.flatten(0, 2), None, position_ids=positions, **frames).last_hidden_state
         x = resampler.spatial_linear(x.view(*patches.shape[:2], -1))
         return resampler.after_norm(resampler.mlp(resampler.temporal_linear(torch.cat([x[0], x[-1]], 1))))[:, None]
+
+
+class Ovis(WindowedPatches):
+    tables = "vte.weight", "visual_embeddings_table.weight"  # the encoder takes a few rows of it for itself
+
+    def by_patch(self, grid: Tensor) -> dict[str, Tensor]:
+        return super().by_patch(grid) | self.taps(self.encoder._tower.embeddings, grid)
+
+    def run(self, **inputs: Tensor) -> Tensor:
+        encoder, tower = self.encoder, use_exported_attention(self.encoder._tower)
+        taps = {name: inputs[name].flatten(0, 1) for name in ("interp_indices", "interp_weights")}
+        x = tower.embeddings(inputs["patches"].flatten(0, 1), None, **taps)
+        turns, windows = tower.rotary_emb(x, inputs["position_ids"].flatten(0, 1)), inputs["windows"]
+        for layer, kind in zip(tower.layers, tower.config.layer_types):
+            bounds, longest = (torch.arange(2), WHOLE) if kind == "full_attention" else (windows, self._side**2)
+            x = layer(x, cu_seqlens=bounds, position_embeddings=turns, max_seqlen=longest)
+        return (encoder._words(x).to(encoder.dtype) @ encoder._table)[inputs["back"], None]
+
+    def shed(self) -> None:
+        self.encoder._indicators, self.encoder._table = self.encoder._indicators.clone(), None
 
 
 class Gemma4(ExportedTower):
@@ -118,7 +131,7 @@ class Nemotron(ExportedTower):
         for item in items:
             (height, width), patches = item.inputs["grid"].tolist(), item.inputs["patches"]
             side, missing = max(height, width), vision.video_temporal_patch_size * vision.patch_dim - patches.shape[1]
-            taps = _taps(torch.tensor([[1, side, side]]), self.encoder._embed.max_rows, 1)
+            taps = stretching(torch.tensor([[1, side, side]]), self.encoder._embed.max_rows, 1)
             inputs = {name: own.view(side, side, -1)[:height, :width].flatten(0, 1) for name, own in taps.items()}
             inputs["patches"] = F.pad(patches, (0, missing))
             by_square = {name: _by_square(own.contiguous(), width, 2) for name, own in inputs.items()}

@@ -1,5 +1,6 @@
 """The exports of towers built like Qwen's. A call takes one picture, step of a clip or sound, so it needs no mask."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,13 @@ from omnistage.stages.tensorrt.attention import KERNELS, WHOLE, use_exported_att
 from omnistage.stages.tensorrt.program import Range
 
 _MOST_WINDOWS = 16  # of sound, in one call
+
+
+def stretching(grid: Tensor, side: int, merge: int, **mode: Any) -> dict[str, Tensor]:
+    """The taps that stretch a square table of learned positions over a picture, as `F.interpolate` does."""
+    from transformers.vision_utils import get_vision_interpolation_indices_and_weights as taps
+
+    return dict(zip(("interp_indices", "interp_weights"), taps(grid, side, spatial_merge_size=merge, **mode)))
 
 
 class Patches(ExportedTower):
@@ -42,15 +50,15 @@ class Patches(ExportedTower):
             yield self.arranged(by_row, grid), self.encoder.rows(item)
 
     def by_patch(self, grid: Tensor) -> dict[str, Tensor]:
-        from transformers import vision_utils
+        from transformers.vision_utils import get_vision_position_ids
 
-        inputs = {"position_ids": vision_utils.get_vision_position_ids(grid, self.merge)}
-        tower: Any = getattr(self.encoder, "_tower", None)
-        if hasattr(tower, "num_grid_per_side"):
-            mode = tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, self.merge
-            taps = vision_utils.get_vision_interpolation_indices_and_weights(grid, *mode)
-            inputs["interp_indices"], inputs["interp_weights"] = taps
-        return inputs
+        inputs = {"position_ids": get_vision_position_ids(grid, self.merge)}
+        tower = getattr(self.encoder, "_tower", None)
+        return inputs | (self.taps(tower, grid) if hasattr(tower, "num_grid_per_side") else {})
+
+    def taps(self, module: Any, grid: Tensor) -> dict[str, Tensor]:
+        mode = {"mode": module.interpolation_mode, "align_corners": module.interpolation_align_corners}
+        return stretching(grid, module.num_grid_per_side, self.merge, **mode)
 
     def arranged(self, inputs: dict[str, Tensor], grid: Tensor) -> dict[str, Tensor]:
         return inputs | {"grid_thw": grid, "cu_seqlens": F.pad(grid.prod(1), (1, 0))}
@@ -74,8 +82,10 @@ class WindowedPatches(Patches):
 
     def ranges(self) -> Ranges:
         rows, side = super().ranges()["rows"], self._side // self.merge
-        # A picture one row high has the most windows.
-        return {"rows": rows, "bounds": Range(2, rows.usual // side**2 + 2, rows.most // side + 3)}
+        # A sliver has the most windows, since the most of them are cut off by an edge.
+        edges = math.isqrt(rows.most * 2 * self.encoder.longest_aspect) + math.isqrt(rows.most)
+        most = rows.most // side**2 + edges // side + 4
+        return {"rows": rows, "bounds": Range(2, rows.usual // side**2 + 2, most)}
 
     def arranged(self, inputs: dict[str, Tensor], grid: Tensor) -> dict[str, Tensor]:
         from transformers.vision_utils import get_vision_window_index

@@ -95,5 +95,5 @@ class Engine:
 def _check_bindings(declared: Mapping[str, Binding], found: Mapping[str, Signature]) -> None:
     for name in sorted({*declared, *found}):
         expected = declared[name].signature if name in declared else None
-        if found.get(name) != expected:
+        if not (expected and name in found and found[name].fits(expected)):
             raise ConfigError(f"{name!r} is {found.get(name)} in the engine, but {expected} in its config; {REBUILD}")

@@ -24,6 +24,11 @@ class Signature(NamedTuple):
     dtype: str
     shape: tuple[int, ...]  # -1 where it is dynamic
 
+    def fits(self, other: "Signature") -> bool:
+        """A runtime may know more or less of a size than the exporter did."""
+        sizes_fit = all(-1 in pair or pair[0] == pair[1] for pair in zip(self.shape, other.shape))
+        return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape)) and sizes_fit
+
 
 class Binding(Strict):
     dtype: Literal["float32", "bfloat16", "int64", "int32", "bool"]

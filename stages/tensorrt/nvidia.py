@@ -101,6 +101,8 @@ def build_plan(
 
 def _progress(trt: Any, say: Callable[[str], None]) -> Any:
     class Monitor(trt.IProgressMonitor):
+        outermost = "", 0
+
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             if parent is None:
                 self.outermost = phase, steps

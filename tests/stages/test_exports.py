@@ -1,4 +1,4 @@
-"""Each export against PyTorch in ONNX Runtime, its engine as NVIDIA's builder makes it, and that engine on a GPU."""
+"""Exports against PyTorch in ONNX Runtime, and NVIDIA's engines of them. `every_export.py` traces all the others."""
 
 from dataclasses import replace
 
@@ -8,29 +8,23 @@ import torch
 
 from omnistage.stages.building import build_folder
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.families import create_encoder, encoder_type
+from omnistage.stages.families.exports import exported_tower
 from omnistage.stages.runners.code2wav import Code2WavRunner
-from omnistage.stages.runners.encoders import VisionRunner
+from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
 from omnistage.stages.tensorrt import nvidia
 from omnistage.stages.tensorrt.folder import read_folder
-from support.engines import built, on_engine, stage, worst_error
+from omnistage.stages.tensorrt.weights import NotedCheckpoint
+from support.engines import ENCODERS, built, media, on_engine, stage, usable_library, worst_error
 from support.harness import Chunks, run_all
 from support.models import checkpoint, relative_error
 
 pytestmark = pytest.mark.extended
-SEEING = (
-    "internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_omni", "qwen3_omni", "glm4v", "glm_ocr",
-    "dots", "keye", "ernie", "gemma4", "gemma4_unified", "nemotron",
-)  # fmt: skip
-HEARING = "qwen2_5_omni", "qwen3_omni", "gemma4_unified", "nemotron"
-ENCODERS = [(name, "image") for name in SEEING] + [(name, "audio") for name in HEARING]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def library():
-    try:
-        return nvidia.describe_builder(nvidia.installed_library()).library
-    except ConfigError as error:
-        pytest.skip(str(error))
+    return usable_library()
 
 
 def code2wav_error(own, folder, backend="onnx"):
@@ -45,6 +39,16 @@ def code2wav_error(own, folder, backend="onnx"):
 
 
 @pytest.mark.parametrize(("name", "kind"), ENCODERS)
+@torch.inference_mode()
+def test_a_towers_program_equals_its_encoder_before_it_is_traced(name, kind):
+    own = NotedCheckpoint(stage(name), hollow=False)
+    encoder, tower = create_encoder(own, kind), exported_tower(encoder_type(own, kind), own)
+    for item in (item for medium in media(kind) for item in encoder.preprocess(medium)):
+        found = torch.cat([tower.run(**inputs) for inputs, _ in tower.calls([item], tower.ranges())])
+        assert relative_error(found, encoder.infer([item])) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "kind"), [("qwen2_5_vl", "image"), ("qwen3_omni", "audio")])
 def test_an_encoder_equals_pytorch_with_its_weights_inside_and_outside(name, kind):
     for weights in ("inline", "checkpoint"):
         assert worst_error(stage(name), kind, built(name, kind, weights)) < 1e-5
@@ -56,10 +60,10 @@ def test_code2wav_streams_as_transformers_decodes_with_its_weights_inside_and_ou
 
 
 def test_a_tower_with_no_export_is_named(tmp_path):
-    with pytest.raises(ConfigError, match=r"Phi4Vision, .* runs only on backend 'torch'"):
-        build_folder([("encoder.vision", stage("phi4"))], tmp_path, None, "inline")
+    with pytest.raises(ConfigError, match=r"Phi4Audio, .* runs only on backend 'torch'"):
+        build_folder([("encoder.audio", stage("phi4"))], tmp_path, None, "inline")
     with pytest.raises(ConfigError, match="runs only on backend 'torch'"):
-        VisionRunner(on_engine(stage("phi4"), tmp_path))
+        AudioRunner(on_engine(stage("phi4"), tmp_path))
 
 
 @pytest.mark.parametrize(

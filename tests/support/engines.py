@@ -6,22 +6,37 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from omnistage.stages.building import build_folder
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium, Video
+from omnistage.stages.errors import ConfigError
 from omnistage.stages.families import create_encoder
-from omnistage.stages.tensorrt import export
+from omnistage.stages.tensorrt import export, nvidia
 from support.clips import filmed, moving_cat
 from support.media import CAT
 from support.models import checkpoint, context, noise, photo, png, relative_error, wav
 
+SEEING = (
+    "internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_omni", "qwen3_omni", "glm4v", "glm_ocr",
+    "dots", "keye", "ernie", "gemma4", "gemma4_unified", "nemotron", "ovis", "phi4",
+)  # fmt: skip
+HEARING = "qwen2_5_omni", "qwen3_omni", "gemma4_unified", "nemotron"
+ENCODERS = [(name, "image") for name in SEEING] + [(name, "audio") for name in HEARING]
 RUNNERS = {"image": "encoder.vision", "audio": "encoder.audio", "code2wav": "qwen3_omni.code2wav"}
 _SCRATCH = tempfile.TemporaryDirectory(prefix="omnistage-engines-")
 _TRACES = {}
 _operators = functools.cache(ONNXRegistry.from_torchlib)  # PyTorch would index them again for every export
+
+
+def usable_library():
+    try:
+        return nvidia.describe_builder(nvidia.installed_library()).library
+    except ConfigError as error:
+        pytest.skip(str(error))
 
 
 def stage(name, dtype="float32"):
