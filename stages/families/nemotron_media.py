@@ -33,7 +33,7 @@ class NemotronVision(VisionEncoder):
         if vision.use_swiglu_ffn or config.downsample_ratio != 0.5:
             raise ConfigError("only a tower with downsample_ratio 0.5 and without use_swiglu_ffn is supported")
         self._ids, self.placeholder = text_encoder(checkpoint), config.image_token_id
-        self.video = VideoFormat(*self._ids("<video>"), row_token=self.placeholder)
+        self.video = VideoFormat(self.placeholder, part="image")  # "<video>" need not be a token
         self._pictures = transformers.NemotronH_Omni_Reasoning_V3ImageProcessor.from_pretrained(folder)
         self._videos = transformers.NemotronH_Omni_Reasoning_V3VideoProcessor.from_pretrained(folder)
         tower = weights.under("vision_model.radio_model.model.")
@@ -54,22 +54,23 @@ class NemotronVision(VisionEncoder):
         self.allocate(text, text.hidden_size, self._most_patches // 2)
 
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
-        most = self._budget(low_detail)
+        # With fewer patches, the processor would round the short side of a sliver down to nothing.
+        most = max(self._budget(low_detail), 4 * max(picture.size) // min(picture.size))
         least = min(most, self._pictures.min_num_patches)
         out = self._pictures([picture], min_num_patches=least, max_num_patches=most, return_tensors="pt")
         return self._prepared(out["pixel_values"], *out["image_grid_hw"][0].tolist())
 
     def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[Prepared]:
         length, side = self._vision.video_temporal_patch_size, self._vision.patch_size
-        videos, frames = copy.copy(self._videos), enumerate(zip(clip.times, clip.frames), 1)
-        share = self._half_context // -(-len(clip.times) // length)
+        videos, share = copy.copy(self._videos), self._half_context // -(-len(clip.times) // length)
         videos.video_target_num_patches = min(videos.video_target_num_patches, self._budget(low_detail), share)
-        while step := list(itertools.islice(frames, length)):
-            label = " and f".join(f"rame {number} sampled at {time:.2f} seconds" for number, (time, _) in step)
-            out = videos([np.stack([frame for _, (_, frame) in step])], temporal_patch_size=length, return_tensors="pt")
-            pixels = out["pixel_values_videos"][0]
+        names = [f"frame {number} sampled at {time:.2f} seconds" for number, time in enumerate(clip.times, 1)]
+        for first in range(0, len(names), length):
+            frames = np.stack([np.asarray(frame) for frame in itertools.islice(clip.frames, length)])
+            pixels = videos([frames], temporal_patch_size=length, return_tensors="pt")["pixel_values_videos"][0]
             item = self._prepared(self._embed._image_to_patches(pixels)[0], *(n // side for n in pixels.shape[2:]))
-            yield item.between(self._ids("\n" * (step[0][0] > 1) + f"F{label}: "), [])
+            label = " and ".join(names[first : first + length]).capitalize()
+            yield item.between(self._ids("\n" * bool(first) + f"{label}: "), [])
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         parts = [self._embedded(item) for item in items]

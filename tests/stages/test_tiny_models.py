@@ -1,62 +1,97 @@
 """The engine against transformers on tiny random checkpoints, on one rank and several."""
 
 import functools
+import json
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
+from omnistage.stages.catalog import look_up
 from omnistage.stages.chunks import RawPrompt
+from omnistage.stages.families import families, family_of
+from support.clips import Film, moving_cat
 from support.harness import run_all
 from support.media import CAT, COFFEE
-from support.models import Question, backbone, checkpoint, context, encode, photo, processed, relative_error, tokens
+from support.models import (
+    SEEING,
+    Question,
+    backbone,
+    checkpoint,
+    context,
+    encode,
+    noise,
+    photo,
+    processed,
+    relative_error,
+    tokens,
+)
 
 ROWS = {"output_logits": "all", "output_last_hidden_state": "all"}
 PORTS = ["text", "prompt_ids", "logits", "last_hidden_state"]
 GREEDY = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+HISTORY = ("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello")
 PICTURE_QUESTIONS = [
     Question("Compare these two.", pictures=(photo(CAT, (170, 120)), photo(COFFEE, (60, 200)))),
     Question("And with none?"),
-    Question("", pictures=(photo(COFFEE, (112, 112)),), history=(("user", "Hi"), ("assistant", "Hello"))),
+    Question("", pictures=(photo(COFFEE, (112, 112)),), history=HISTORY),
 ]
-seeing_families = pytest.mark.parametrize(
-    "name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "internvl", "glm4v", "glm_ocr"]
-)
+SOUND_QUESTIONS = [
+    Question("What do you hear?", sounds=(noise(3.53),)),
+    Question("And both?", pictures=(photo(CAT, (96, 96)),), sounds=(noise(0.64, 1),)),
+]
+VIDEO_QUESTION = Question("What moves?", film=Film(moving_cat(5)))
+FRAMES_AS_PICTURES = {"smolvlm", "phi4", "dots"}
+QUICK = {"qwen2_5_vl", "qwen3_vl_moe", "internvl", "glm4v", "gemma4", "dots"}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def logits_of(model, hidden):
-    logits = getattr(model, "language_model", model).lm_head(hidden)
-    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-    return cap * torch.tanh(logits / cap) if cap else logits
+def cell(name, *rest, quick=True):
+    return pytest.param(name, *rest, marks=() if quick and name in QUICK else pytest.mark.extended)
 
 
 @torch.inference_mode()
 def reference(model, inputs):
-    out = model.generate(
-        **inputs, max_new_tokens=20, do_sample=False, output_hidden_states=True, return_dict_in_generate=True
-    )
+    model = getattr(model, "thinker", model)
+    steps = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
+    out = model.generate(**inputs, **steps, output_hidden_states=True, return_dict_in_generate=True)
     hidden = torch.cat([step[-1][0] for step in out.hidden_states])
-    return out.sequences[0].tolist(), hidden, logits_of(model, hidden)
+    logits = getattr(model, "language_model", model).lm_head(hidden)
+    if cap := getattr(model.config.get_text_config(), "final_logit_softcapping", None):
+        logits = cap * torch.tanh(logits / cap)
+    return out.sequences[0].tolist(), hidden, logits
+
+
+def questions_for(name):
+    hears = "audio" in look_up(str(checkpoint(name)[0]), {}).modalities
+    return [*PICTURE_QUESTIONS, *SOUND_QUESTIONS * hears, *[VIDEO_QUESTION] * (name not in FRAMES_AS_PICTURES)]
 
 
 @functools.cache
-def picture_references(name="qwen2_5_vl"):
+def references(name):
     folder, model = checkpoint(name)
-    return [reference(model, processed(folder, model, question)) for question in PICTURE_QUESTIONS]
+    return [reference(model, processed(folder, model, question)) for question in questions_for(name)]
 
 
-def check(runner, inputs, references):
-    results = run_all(runner, [(each | {"sampling": GREEDY, "request": ROWS}, PORTS) for each in inputs])
-    for result, (sequence, hidden, logits) in zip(results, references, strict=True):
+def answers(runner, inputs):
+    return run_all(runner, [(each | {"sampling": GREEDY, "request": ROWS}, PORTS) for each in inputs])
+
+
+def check(runner, inputs, expected):
+    for result, (sequence, hidden, logits) in zip(answers(runner, inputs), expected, strict=True):
         generated = tokens(result)
         assert result["prompt_ids"][0].ids.tolist() + generated == sequence
         assert relative_error(np.concatenate(result["last_hidden_state"]), hidden) < 1e-4
         assert relative_error(np.concatenate(result["logits"]), logits) < 1e-4
     assert runner.metrics()["kv_blocks_used"] == 0
+
+
+def check_family(name, own, ranks=1):
+    check(backbone(own, ranks), encode(own, questions_for(name)), references(name))
 
 
 @pytest.mark.parametrize(
@@ -65,16 +100,66 @@ def check(runner, inputs, references):
 def test_text_models(name, ranks):
     folder, model = checkpoint(name)
     prompts = [np.random.default_rng(length).integers(500, size=length).tolist() for length in (1, 16, 75)]
-    references = [reference(model, {"input_ids": torch.tensor([ids])}) for ids in prompts]
+    expected = [reference(model, {"input_ids": torch.tensor([ids])}) for ids in prompts]
     runner = backbone(context(folder, max_step_tokens=32, max_logits_len=7), ranks)
-    check(runner, [{"prompt": RawPrompt(ids)} for ids in prompts], references)
+    check(runner, [{"prompt": RawPrompt(ids)} for ids in prompts], expected)
 
 
-@seeing_families
-@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_a_mixed_batch_with_pictures_of_two_sizes_under_chunked_prefill(name, device, ranks):
-    own = context(checkpoint(name)[0], device, max_step_tokens=29)
-    check(backbone(own, ranks), encode(own, PICTURE_QUESTIONS), picture_references(name))
+@pytest.mark.parametrize(
+    ("name", "device", "ranks"),
+    [cell(name, "cpu", ranks, quick=ranks == 1) for name in SEEING for ranks in (1, 2)]
+    + [pytest.param(name, "cuda", 1, marks=pytest.mark.gpu) for name in SEEING],
+)
+def test_a_mixed_batch_of_every_medium_under_chunked_prefill(name, device, ranks):
+    check_family(name, context(checkpoint(name)[0], device, max_step_tokens=71), ranks)
+
+
+@pytest.mark.extended
+def test_no_family_that_sees_is_left_out():
+    tested = {family_of(look_up(str(checkpoint(name)[0]), {}).model_type).name for name in SEEING}
+    assert tested == {family.name for family in families() if family.encoders}
+
+
+@pytest.mark.parametrize("name", [cell(name, quick=name == "qwen2_5_vl") for name in SEEING])
+def test_another_picture_or_a_wrong_position_would_be_noticed(name):
+    own, question = context(checkpoint(name)[0]), PICTURE_QUESTIONS[0]
+    swapped = replace(question, pictures=(photo(COFFEE, (170, 120)), question.pictures[1]))
+    other_picture, misplaced = encode(own, [swapped, question])
+    piece = misplaced["image"][0][0]
+    if name == "nemotron":  # it has no positions but the order of its rows
+        misplaced["image"][0][0] = replace(piece, embeds=piece.embeds.roll(1, 0))
+    else:
+        piece.positions[:, 2] += 1
+    sequence, _, logits = references(name)[0]
+    for result in answers(backbone(own), [other_picture, misplaced]):
+        prompt = result["prompt_ids"][0].ids.tolist()
+        assert prompt == sequence[:-20]
+        assert relative_error(np.concatenate(result["logits"])[: len(prompt)], logits[: len(prompt)]) > 1e-3
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["dots", "keye"])
+def test_a_tower_of_ours_alone_in_a_batch_and_from_the_caches(name):
+    own, questions = context(checkpoint(name)[0]), questions_for(name)
+    runner = backbone(own)
+    for question, expected in zip(questions, references(name)):
+        check(runner, encode(own, [question]), [expected])
+    results = run_all(runner, [(each | {"sampling": GREEDY}, ["text"]) for each in encode(own, questions)])
+    for result, (sequence, _, _) in zip(results, references(name)):
+        assert tokens(result) == sequence[-20:]
+        assert result["text"][-1].usage.cached_tokens >= len(sequence) - 20 - 16
+
+
+@pytest.mark.extended
+@torch.inference_mode()
+def test_phi4_keeps_its_sound_and_lora_when_a_reply_passes_the_short_positions():
+    (folder, model), question = checkpoint("phi4"), Question("What do you hear?", sounds=(noise(2.53),))
+    own, inputs = context(folder), processed(folder, model, question)
+    [result] = answers(backbone(own), encode(own, [question]))
+    whole = torch.cat([inputs["input_ids"], torch.tensor([tokens(result)[:-1]])], 1)
+    assert inputs["input_ids"].shape[1] < model.config.original_max_position_embeddings < whole.shape[1]
+    expected = model(**dict(inputs) | {"input_ids": whole, "attention_mask": None}).logits[0, -1]
+    assert relative_error(result["logits"][-1][-1], expected) < 1e-4
 
 
 def test_experts_stored_transposed_as_qwen3_vl_moe_is_published(tmp_path):
@@ -82,24 +167,37 @@ def test_experts_stored_transposed_as_qwen3_vl_moe_is_published(tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     tensors = {name: (t.mT if ".experts." in name else t).contiguous() for name, t in model.state_dict().items()}
     save_file(tensors, tmp_path / "model.safetensors")
-    own = context(tmp_path)
-    check(backbone(own, 2), encode(own, PICTURE_QUESTIONS), picture_references("qwen3_vl_moe"))
+    check_family("qwen3_vl_moe", context(tmp_path), ranks=2)
+
+
+@pytest.mark.extended
+def test_ovis_under_the_tensor_names_of_transformers(tmp_path):
+    folder, model = checkpoint("ovis")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    check_family("ovis", context(tmp_path))
+
+
+@pytest.mark.extended
+def test_ovis_with_the_config_and_processor_settings_that_are_published(tmp_path):
+    folder, model = checkpoint("ovis")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("processor_config.json"))
+    transformers.SiglipImageProcessor().save_pretrained(tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    vision = {key: value for key, value in config["vision_config"].items() if key not in ("layer_types", "vocab_size")}
+    vision |= {"model_type": "siglip2_navit", "hidden_stride": 2, "fullatt_block_indexes": "1"}
+    published = {"llm_config": config["text_config"], "vit_config": vision, "visual_vocab_size": 44}
+    (tmp_path / "config.json").write_text(json.dumps(published | {"model_type": "ovis2_5"}))
+
+    question = Question("What is it?", pictures=(photo(CAT, (256, 256)),))
+    own = context(tmp_path, max_pixels=256 * 256)
+    [result] = answers(backbone(own), encode(own, [question]))
+    _, _, logits = reference(model, processed(folder, model, question))
+    assert relative_error(np.concatenate(result["logits"]), logits) < 1e-4
 
 
 def test_qwen2_5_vl_on_four_ranks():
-    own = context(checkpoint("qwen2_5_vl")[0])
-    check(backbone(own, 4), encode(own, PICTURE_QUESTIONS), picture_references())
-
-
-@seeing_families
-def test_another_picture_or_a_wrong_position_would_be_noticed(name):
-    own, question = context(checkpoint(name)[0]), PICTURE_QUESTIONS[0]
-    swapped = replace(question, pictures=(photo(COFFEE, (170, 120)), question.pictures[1]))
-    other_picture, misplaced = encode(own, [swapped, question])
-    misplaced["image"][0][0].positions[1 if name != "internvl" else 0, 2] += 1
-    for inputs in (other_picture, misplaced):
-        with pytest.raises(AssertionError):
-            check(backbone(own), [inputs], picture_references(name)[:1])
+    check_family("qwen2_5_vl", context(checkpoint("qwen2_5_vl")[0]), ranks=4)
 
 
 @devices
@@ -108,5 +206,5 @@ def test_qwen2_5_vl_under_chunked_prefill_and_preemption(device, overlap):
     own = context(checkpoint("qwen2_5_vl")[0], device, max_step_tokens=13, kv_cache_gb=9.5 * 16 * 512 / 2**30)
     runner = backbone(own)
     runner.engine._overlap = overlap
-    check(runner, encode(own, PICTURE_QUESTIONS) * 2, picture_references() * 2)
+    check(runner, encode(own, PICTURE_QUESTIONS) * 2, references("qwen2_5_vl")[:3] * 2)
     assert runner.metrics()["preemptions_total"]

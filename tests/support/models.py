@@ -7,6 +7,7 @@ import tempfile
 import threading
 import wave
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import transformers
 from PIL import Image
 
 from omnistage.stages.chunks import Medium
+from omnistage.stages.media.recording import Recording
 from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.backbone import Backbone
 from omnistage.stages.runners.encoders import AudioRunner, VisionRunner
@@ -100,6 +102,13 @@ def wav(samples):
     return file.getvalue()
 
 
+class Samples(Recording):
+    """Stands in for a sound file where there is no FFmpeg."""
+
+    def samples(self, rate):
+        return np.frombuffer(self.data, np.float32)
+
+
 @dataclass
 class Question:
     text: str
@@ -123,7 +132,7 @@ class Question:
     def media(self, kind):
         """The inputs of the stage that encodes this kind."""
         if kind == "audio":
-            given = {"audio": [Medium(wav(sound)) for sound in self.heard]}
+            given = {"audio": [Medium(wav(own)) if find_spec("av") else Samples(own.tobytes()) for own in self.heard]}
         else:
             given = {"image": [Medium(png(picture), self.detail) for picture in self.pictures]}
             given["video"] = self.film and [self.film.medium]

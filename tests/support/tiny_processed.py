@@ -211,7 +211,7 @@ def gemma4_unified(folder):
 
 def nemotron(folder):
     placeholders = {"image": "<image>\n", "video": "<video>\n", "audio": "<so_embedding>\n"}
-    tokens = ["<image>", "<video>", "<so_embedding>", "<img>", "</img>", "<so_start>", "<so_end>"]
+    tokens = ["<image>", "<so_embedding>", "<img>", "</img>", "<so_start>", "<so_end>"]
     tokenizer = own_tokenizer(folder, placeholders, tokens)
 
     def part(name):
@@ -229,7 +229,7 @@ def nemotron(folder):
     }  # fmt: skip
     vision = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_img_size": 256}
     audio = TOWER | {"subsampling_conv_channels": 8, "projection_hidden_size": 40, "projection_bias": False}
-    ids = dict(zip(["image_token_id", "video_token_id", "audio_token_id"], tokenizer.convert_tokens_to_ids(tokens)))
+    ids = dict(zip(["image_token_id", "audio_token_id"], tokenizer.convert_tokens_to_ids(tokens)))
     config = part("_Config")(
         text_config=text,
         vision_config=vision | {"video_temporal_patch_size": 2},
