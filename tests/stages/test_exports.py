@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from omnistage.stages.building import build_folder
+from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.families import create_encoder, encoder_type
 from omnistage.stages.families.exports import exported_tower
@@ -42,7 +43,7 @@ def code2wav_error(own, folder, backend="onnx"):
 @torch.inference_mode()
 def test_a_towers_program_equals_its_encoder_before_it_is_traced(name, kind):
     own = NotedCheckpoint(stage(name), hollow=False)
-    encoder, tower = create_encoder(own, kind), exported_tower(encoder_type(own, kind), own)
+    encoder, tower = create_encoder(Checkpoint(own.context), kind), exported_tower(encoder_type(own, kind), own)
     for item in (item for medium in media(kind) for item in encoder.preprocess(medium)):
         found = torch.cat([tower.run(**inputs) for inputs, _ in tower.calls([item], tower.ranges())])
         assert relative_error(found, encoder.infer([item])) < 1e-5
