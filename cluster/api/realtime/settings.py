@@ -29,7 +29,7 @@ class ServerVad(Body):
 class Transcription(Body):
     model: str | None = None  # a label: the listener stage transcribes
     language: str | None = None
-    prompt: str | None = Field(None, max_length=10_000)
+    prompt: str | None = Field(default=None, max_length=10_000)
 
 
 class AudioIn(Body):
