@@ -25,7 +25,7 @@ class _Media:
         self.of: dict[str, list[Medium]] = {"image": [], "video": [], "audio": []}
         self._detail, self._folder, self._clip_options = detail, folder, clip_options
 
-    def add(self, kind: str, source: Any, **own_options: Any) -> list[Message]:
+    def add(self, kind: str, source: Any, own_options: dict[Any, Any]) -> list[Message]:
         """Returns the parts that stand for the medium."""
         data = self._read(source)
         parts, media = [{"type": kind}], [Medium(data, self._detail)]
@@ -65,7 +65,7 @@ def build_query(
     media, parts = _Media(detail, folder, clip_options), list[Message]()
     for kind, given in (("image", images), ("video", videos), ("audio", audio)):
         for source in [given] if isinstance(given, str | os.PathLike | bytes) else given:
-            parts += media.add(kind, source)
+            parts += media.add(kind, source, {})
     messages: Sequence[Message] | RawPrompt
     if isinstance(prompt, str) and not raw:
         if not (prompt or parts):
@@ -111,8 +111,8 @@ def _parts(part: Any, media: _Media) -> list[Message]:
         case {"type": "text", "text": str(), **rest} if not rest:
             return [dict(part)]
         case {"type": "image" | "audio" as kind, **rest} if set(rest) == {kind}:
-            return media.add(kind, rest[kind])
+            return media.add(kind, rest[kind], {})
         case {"type": "video", "video": source, **rest} if set(rest) <= set(ClipOptions.model_fields):
-            return media.add("video", source, **rest)
+            return media.add("video", source, rest)
     kinds = "{type, text}, {type, image}, {type, audio} or {type, video}"
     raise InputError(f"a part is {quoted(part)}, expected {kinds}")

@@ -89,8 +89,8 @@ class LlmRequest(Strict):
 class ClipOptions(Strict):
     """Which frames of a video the model sees, and whether it hears the sound track."""
 
-    num_frames: PositiveInt | None = Field(None, description="This many frames, evenly spaced.")
-    fps: float | None = Field(None, gt=0, le=1000, description="This many frames a second.")
+    num_frames: PositiveInt | None = Field(default=None, description="This many frames, evenly spaced.")
+    fps: float | None = Field(default=None, gt=0, le=1000, description="This many frames a second.")
     use_audio_in_video: bool = False
 
     @model_validator(mode="after")

@@ -6,7 +6,7 @@ import numpy as np
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import TrackFormat, VideoFormat
-from omnistage.stages.families.encoder import Prepared
+from omnistage.stages.families.encoder import Prepared, text_encoder
 from omnistage.stages.families.qwen_vision import QwenVideo
 from omnistage.stages.media.video import Clip
 
@@ -24,8 +24,7 @@ class OmniVision(QwenVideo):
         # Qwen2.5-Omni has whole positions, and takes frames and sound in turns of some seconds.
         self._in_turns = checkpoint.model_type == "qwen2_5_omni"
         chunk = int(config.position_id_per_seconds * config.seconds_per_chunk) if self._in_turns else None
-        sound = checkpoint.tokenizer.convert_tokens_to_ids
-        end = config.audio_end_token_id if self._in_turns else sound("<|audio_end|>")
+        end = getattr(config, "audio_end_token_id", None) or text_encoder(checkpoint)("<|audio_end|>")[0]
         track = TrackFormat(config.audio_start_token_id, end, chunk)
         self.video = VideoFormat(config.video_token_id, overlaid=True, track=track)
 

@@ -62,8 +62,8 @@ def with_media(
 def assemble(ids: Sequence[int], pieces: Sequence[Piece]) -> Prompt:
     """Replaces each placeholder by the next piece of its kind."""
     waiting: dict[int, deque[Piece]] = {}
-    for piece in pieces:
-        waiting.setdefault(piece.placeholder, deque()).append(piece)
+    for each in pieces:
+        waiting.setdefault(each.placeholder, deque()).append(each)
     for placeholder, queue in waiting.items():
         if (found := ids.count(placeholder)) != len(queue):
             raise InputError(f"the prompt has {found} placeholders (token {placeholder}) for {len(queue)} media")

@@ -10,10 +10,13 @@ import torch
 
 from omnistage.cluster.bench.stand_in import write_stand_in
 from omnistage.configs import SHAPES
+from omnistage.stages.catalog import look_up
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.families import create_encoder, family_of
 from omnistage.stages.families.attention import BACKENDS, choose_backend, obstacles
+from omnistage.stages.kernels import packed_attention
+from omnistage.stages.kernels.language import power_of_two
 from support.harness import run_one
 from support.media import CAT, COFFEE
 from support.models import SEEING, Question, backbone, checkpoint, context, encode, noise, photo, relative_error
@@ -23,8 +26,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PICTURES = photo(CAT, (170, 120)), photo(COFFEE, (60, 200))
 
 
-def family_named(name):
-    return family_of(Checkpoint(context(checkpoint(name)[0])).model_type)
+def encoders_of(name):
+    facts = look_up(str(checkpoint(name)[0]), {})
+    return [(kind, family_of(facts.model_type).encoders[kind]) for kind in sorted(facts.modalities)]
 
 
 def usable(dtype, masked=False):
@@ -71,7 +75,11 @@ def encoded_with(name, kind, backend, dtype):
     "name", [name if name == "qwen2_5_vl" else pytest.param(name, marks=pytest.mark.extended) for name in SEEING]
 )
 def test_every_family_under_every_back_end(name, monkeypatch):
-    for kind, encoder in family_named(name).encoders.items():
+    if DEVICE.type == "cpu":  # the interpreter's time goes by the number of blocks
+        monkeypatch.setattr(
+            packed_attention, "_tiling", lambda longest, *_: (min(512, power_of_two(longest + 16)),) * 2 + (4, 1)
+        )
+    for kind, encoder in encoders_of(name):
         _, exact = encoded_with(name, kind, "eager", "float32")
         for backend in usable(torch.float32, encoder.masks_attention):
             calls, attend = [], BACKENDS[backend]
@@ -91,7 +99,7 @@ def test_every_family_under_every_back_end_in_bfloat16_with_cuda_graphs(name):
         request = {"output_logits": "all", "forced_text": "The same in each."}
         return np.concatenate(run_one(runner, inputs | {"request": request}, ["text", "logits"])["logits"])
 
-    for kind, encoder in family_named(name).encoders.items():
+    for kind, encoder in encoders_of(name):
         inputs, exact = encoded_with(name, kind, "eager", "float32")
         inputs[kind] = [[replace(p, embeds=p.embeds.bfloat16()) for p in pieces] for pieces in inputs[kind]]
         expected, errors = logits(inputs), {}
