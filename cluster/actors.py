@@ -239,4 +239,5 @@ def actor_class(plan: StagePlan) -> Any:
     """Ray makes a process's title from its actor's class name, so each stage gets a class of its own."""
     base = TensorParallelActor if plan.tensor_parallel else StageActor
     rank = f"-rank{plan.context.rank}" if plan.context.ranks > 1 else ""
-    return ray.remote(type(f"Stage[{plan.id.replace('.', '_')}{rank}]", (base,), {}))  # Ray cuts a title at a dot
+    titled = type(f"Stage[{plan.id.replace('.', '_')}{rank}]", (base,), {})  # Ray cuts a title at a dot
+    return ray.remote(enable_task_events=False)(titled)  # or each step's calls would be reported to the head node

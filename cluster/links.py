@@ -90,6 +90,7 @@ class Link:
         while not (self.draining and not self._listeners and self._is_replaced(self.stage)):
             async with asyncio.timeout(_SILENCE_S):
                 self._handle(await self.actor.poll.remote(self._client))
+            await asyncio.sleep(0)  # what came goes on first: the next call takes half a millisecond to make
         self.declaration = None
 
     def _handle(self, report: Any) -> None:
