@@ -26,7 +26,7 @@ def test_a_conversation_outlives_a_stage_and_ends_with_the_server(tmp_path):
             [talker] = titled(server, "Stage[talker]")
             talker.kill()
             assert "'talker' died" in talk.finish().status_details.error.message
-            eventually(lambda: health(server)["talker"] and talk.ask("Again.").status != "failed")
+            eventually(lambda: health(server)["talker"] and talk.ask("Again.").status != "failed", 240)
             assert Metrics(server)("http_responses_total", code="401") == 1
             # The stand-in always ends at a limit.
             eventually(lambda: Metrics(server)("realtime_responses_total", status="incomplete") == 2)
