@@ -34,7 +34,7 @@ from omnistage.stages.tensorrt.folder import REBUILD
 from omnistage.stages.tensorrt.program import NoExportError
 from omnistage.stages.tensorrt.weights import NotedCheckpoint
 
-_EXPORTS: dict[type[Encoder], Callable[[Encoder], ExportedTower]] = {
+_EXPORTS: dict[type, Callable[[Encoder], ExportedTower]] = {
     smolvlm.SmolVlmVision: Tiles,
     internvl.InternVlVision: Tiles,
     qwen2_vl.Qwen2VlVision: qwen_exports.patches,

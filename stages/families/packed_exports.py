@@ -144,7 +144,8 @@ class Nemotron(ExportedTower):
         x = (x + _stretched(embed.position_embedding.flatten(0, -2), inputs)).flatten(0, 1)
 
         def attend(qkv: Tensor) -> Tensor:
-            return attend_packed(*qkv.view(len(qkv), 3, encoder._vision.num_attention_heads, -1).unbind(1), qkv, WHOLE)
+            queries, keys, values = qkv.view(len(qkv), 3, encoder._vision.num_attention_heads, -1).unbind(1)
+            return attend_packed(queries, keys, values, torch.arange(2), WHOLE)
 
         x = encoder._norm(run_blocks(encoder._blocks, torch.cat([embed.cls_register_token, x]), attend))
         return encoder._project(x[len(embed.cls_register_token) :].reshape(len(patches), -1))[:, None]

@@ -40,8 +40,8 @@ class Phi4(ExportedTower):
 
         def attend(qkv: Tensor) -> Tensor:
             parts = qkv.view(len(filled), mask.shape[3], 3, encoder._vision.num_attention_heads, -1)
-            seen = F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4), attn_mask=mask)
-            return seen.transpose(1, 2).flatten(0, 1)
+            queries, keys, values = parts.permute(2, 0, 3, 1, 4)
+            return F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(0, 1)
 
         x = run_blocks(encoder._blocks, encoder._embed(inputs["tiles"], filled).flatten(0, 1), attend)
         tiles = F.avg_pool2d(x.unflatten(0, filled.shape).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)

@@ -16,13 +16,13 @@ WHOLE = -1
 def attend_packed(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
     """One sequence if `longest` is WHOLE. Otherwise windows, each padded to that length: the cost stays linear."""
     if longest == WHOLE:
-        whole = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-        return F.scaled_dot_product_attention(*whole)[0].transpose(0, 1)
+        queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+        return F.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1)
     places = bounds[:-1, None] + torch.arange(longest)
     real = places < bounds[1:, None]
-    windows = (part[torch.where(real, places, 0)].transpose(1, 2) for part in (queries, keys, values))
+    query, key, value = (part[torch.where(real, places, 0)].transpose(1, 2) for part in (queries, keys, values))
     mask = torch.where(real, 0.0, -torch.inf).to(queries.dtype)[:, None, None].expand(-1, 1, longest, -1)
-    seen = F.scaled_dot_product_attention(*windows, attn_mask=mask).transpose(1, 2).flatten(0, 1)
+    seen = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(0, 1)
     tokens = torch.arange(queries.shape[0])
     window = (tokens[:, None] >= bounds[1:]).sum(1)
     return seen[window * longest + tokens - bounds[window]]
@@ -32,8 +32,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **o
     """As transformers calls it: with [batch, heads, tokens, dim], and the bounds if they are packed."""
     parts, bounds = (query, key, value), options.get("cu_seq_lens_q")
     if options.get("max_length_q", WHOLE) != WHOLE:
-        packed = (part[0].transpose(0, 1) for part in parts)
-        return attend_packed(*packed, bounds, options["max_length_q"])[None], None
+        query, key, value = (part[0].transpose(0, 1) for part in parts)
+        return attend_packed(query, key, value, options["cu_seq_lens_q"], options["max_length_q"])[None], None
     if bounds is not None:  # sequences of one length
         query, key, value = (part[0].unflatten(1, (len(bounds) - 1, -1)).transpose(0, 1) for part in parts)
     grouped = key.shape[1] != query.shape[1]

@@ -117,7 +117,7 @@ def _simplify(model: Any) -> None:
 
 
 def _take_weights_out(graph: Any) -> Mapping[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for value in list(graph.initializers.values()):
         if value.const_value.size >= _LEAST_OUTSIDE and value.dtype.is_floating_point():
             tensor = graph.initializers.pop(value.name).const_value.raw

@@ -146,7 +146,7 @@ class TensorRtSession(Session):
                 raise ConfigError(f"tensorrt-rtx cannot run {path} on {torch.cuda.get_device_name()}: {cause}")
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
         managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._context = None if engine is None else engine.create_execution_context(managed)
+        self._context: Any = None if engine is None else engine.create_execution_context(managed)
         if self._context is None:
             raise ConfigError(f"{built.library} cannot load {path}: {self._logger.cause()}")
         self.context_bytes = engine.device_memory_size_v2
