@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import binascii
+import contextlib
 import fnmatch
 import ipaddress
 import socket
@@ -110,6 +112,9 @@ def _decode(source: str) -> bytes:
     data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
     if not header.lower().endswith(";base64"):
         return data
+    if len(data) <= 4 * _PIECE:
+        with contextlib.suppress(ValueError):  # most are clean, and need none of the passes below
+            return binascii.a2b_base64(data, strict_mode=True)
     pieces = (data[at : at + _PIECE].translate(_URL_SAFE, b" \t\r\n") for at in range(0, len(data), _PIECE))
     data = b"".join(pieces)
     data += b"=" * (-len(data) % 4)

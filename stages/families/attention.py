@@ -14,9 +14,9 @@ from torch import Tensor
 from omnistage.stages.errors import ConfigError, listed
 from omnistage.stages.kernels import packed_attention
 
-BACKENDS: dict[str, Callable[..., Tensor]] = {
-    "flash": packed_attention.attend_packed_flash,
+BACKENDS: dict[str, Callable[..., Tensor]] = {  # the fastest on a GPU first
     "triton": packed_attention.attend_packed_triton,
+    "flash": packed_attention.attend_packed_flash,
     "sdpa": packed_attention.attend_packed,
     "eager": packed_attention.attend_packed_eager,
 }
@@ -38,7 +38,7 @@ def choose_backend(asked: str, device: torch.device, dtype: torch.dtype, masked:
     unusable = obstacles(device, dtype, masked)
     usable = [name for name in BACKENDS if name not in unusable]
     if asked == "auto":
-        return usable[0] if device.type == "cuda" and dtype.itemsize == 2 else "sdpa"
+        return usable[0] if "flash" in usable else "sdpa"  # ours was timed only where flash runs too
     if asked in unusable:
         known = listed(["auto", *usable])
         raise ConfigError(f"mm_encoder_attn_backend is {asked!r}, which {unusable[asked]}; expected one of {known}")

@@ -177,6 +177,12 @@ class VisionEncoder(Encoder):
             return [join_steps(pieces, self.video, self._settings.video_pruning_rate, self.device)]
         return pieces
 
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self.backend == "triton":  # short sequences have a kernel of their own to compile
+            self.infer([self.preprocess_picture(Image.new("RGB", (64, 64)), low_detail=True)])
+
     def blank(self) -> Prepared:
         return self.preprocess_picture(self._fitted(Image.new("RGB", (448, 448))), low_detail=True)
 

@@ -22,6 +22,7 @@ class SmolVlmVision(VisionEncoder):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers.models.idefics3 import modeling_idefics3 as idefics3
+        from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
         super().__init__(checkpoint)
         config, weights = checkpoint.config, checkpoint.weights.under("model.")
@@ -30,7 +31,9 @@ class SmolVlmVision(VisionEncoder):
             config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
         ) ** 2
         # SmolVLM2's own processor would bring in its video dependencies; for pictures the two are the same.
-        pictures = transformers.Idefics3ImageProcessor.from_pretrained(checkpoint.folder)
+        # An older torchvision has no Lanczos filter, and transformers then resizes with Pillow.
+        name = "Idefics3ImageProcessor" + "Pil" * (not is_torchvision_greater_or_equal("0.27"))
+        pictures = getattr(transformers, name).from_pretrained(checkpoint.folder)
         self._processor = transformers.Idefics3Processor(pictures, checkpoint.tokenizer, self._tile_rows)
         self._tower = weights.under("vision_model.").load(idefics3.Idefics3VisionTransformer, config.vision_config)
         self._tower.config._attn_implementation = self.attention

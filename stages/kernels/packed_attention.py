@@ -15,6 +15,8 @@ from torch import Tensor
 from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
 
 _LOG2_E = 1.4426950408889634
+# How a head is cut into blocks. None is 32 wide: for those too the assembler of Triton 3.6 gives suspect addresses.
+_SPLITS = (16, 0), (16, 16), (64, 0), (64, 16)
 _EAGER_QUERIES = 1024  # at a time: all of a large picture's scores would not fit
 
 
@@ -146,14 +148,14 @@ def _tiling(longest: int, dim: int, element_size: int) -> tuple[int, int, int, i
     """A program's queries, its keys at a time, its warps and its pipeline's stages."""
     if element_size > 2 or dim > 128:
         return 32, 32, 4, 1
-    return (64, 64, 4, 1) if longest <= 128 else (128, 64, 8, 3)
+    stages = 3 if dim <= 80 else 2  # some GPUs have only 99 KB of shared memory
+    return (64, 64, 4, 1) if longest <= 128 else (128, 64, 8, stages)
 
 
 def attend_packed_triton(queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int) -> Tensor:
     _, heads, dim = queries.shape
     parts = [part if part.stride()[1:] == (dim, 1) else part.contiguous() for part in (queries, keys, values)]
-    main = max(16, power_of_two(dim + 1) // 2)
-    rest = max(16, power_of_two(dim - main)) if dim > main else 0
+    main, rest = next((split for split in _SPLITS if sum(split) >= dim), (power_of_two(dim), 0))
     rows, block_keys, warps, stages = _tiling(longest, dim, queries.element_size())
     out, tiles = queries.new_empty(queries.shape), blocks(longest, rows)
     _attend_packed[((len(bounds) - 1) * tiles, heads)](

@@ -37,7 +37,8 @@ def usable(dtype, masked=False):
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("dim", "lengths"), [(80, [64, 64, 16, 1]), (72, [140, 3, 0, 0]), (64, [33, 33]), (12, [5, 40]), (128, [70])]
+    ("dim", "lengths"),
+    [(80, [64, 64, 16, 1]), (72, [140, 3, 0, 0]), (64, [33, 33]), (12, [5, 40]), (128, [70]), (24, [130, 9])],
 )
 def test_packed_sequences_of_any_length_and_head_size(dtype, dim, lengths):
     torch.manual_seed(0)
