@@ -40,7 +40,6 @@ CLIPS = {
 )
 def test_the_subject_is_named(chat, form, subject):
     said = chat(user(video_part(CLIPS[form](subject)), QUESTION), max_tokens=24).choices[0].message.content
-    print(form, said)
     named = {path for path, words in SUBJECTS.items() if any(re.search(rf"\b{word}", said.lower()) for word in words)}
     assert named == {subject}, said
 
