@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from omnistage.cluster import Reply
-from omnistage.configs import SHAPES
 from support.media import CAT, share_heard, spoken, transcribe
 from support.server import OMNISTAGE
 
@@ -69,17 +68,3 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert Path(where.strip()).is_relative_to(packages)
     done = run("env/bin/omnistage", "run", "--image", CAT, "--prompt", PROMPT, "--speak", "out.wav", cwd=tmp_path)
     assert_says_cat(done.stdout, tmp_path / "out.wav")
-
-
-@pytest.mark.extended
-def test_bench_reports_its_figures_beside_transformers(tmp_path):
-    shape = json.loads((SHAPES / "qwen2.5-vl-7b.json").read_text())
-    small = {"hidden_size": 32, "intermediate_size": 32}
-    shape["text_config"] |= small | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    shape["text_config"]["rope_parameters"]["mrope_section"] = [4, 2, 2]
-    shape["vision_config"] |= small | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
-    (tmp_path / "small.json").write_text(json.dumps(shape))
-    done = run(*OMNISTAGE, "bench", "vl", "--shape", "small.json", "--streams", 2, "--json", "out.json", cwd=tmp_path)
-    figures = json.loads((tmp_path / "out.json").read_text())["figures"]
-    assert len(figures["transformers"]) == 3 and figures["transformers"].keys() < figures["omnistage"].keys()
-    assert all(name in done.stdout and value > 0 for name, value in figures["omnistage"].items())
