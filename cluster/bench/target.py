@@ -69,7 +69,7 @@ class Target:
 
     def load(self, make_body: Callable[[], Body], streams: int, count: int) -> Load:
         fixed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
-        bodies = [fixed | make_body() | dict(self.extra) for _ in range(count)]
+        bodies: list[Body] = [fixed | make_body() | dict(self.extra) for _ in range(count)]
         encoded = [json.dumps({k: v for k, v in body.items() if v is not None}).encode() for body in bodies]
         load = Load(streams, *asyncio.run(run_streams(self.url, encoded, streams, self.api_key)))
         wanted = bodies[0].get("max_tokens") if bodies[0]["ignore_eos"] else None

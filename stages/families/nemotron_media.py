@@ -19,6 +19,8 @@ from omnistage.stages.families.packed_vit import Block, Layer, chain, layer_norm
 from omnistage.stages.families.sound_encoder import RATE, SoundEncoder
 from omnistage.stages.media.video import Clip
 
+_SDPA = "omnistage_parakeet_sdpa"
+
 
 class NemotronVision(VisionEncoder):
     applies_max_pixels = True
@@ -125,6 +127,12 @@ def _projector(checkpoint: Checkpoint, prefix: str, names: Sequence[str], *sizes
     return checkpoint.weights.under(prefix).load(projector, *sizes, aliases=aliases)
 
 
+def _sdpa_as_eager(*inputs: Any, attention_mask: Tensor, **options: Any) -> Any:
+    """A sound's last row may see no key. Eager then averages them, but a GPU's kernel overflows on the lowest float."""
+    mask = attention_mask.clamp_min(torch.finfo(attention_mask.dtype).min / 2)
+    return transformers.AttentionInterface()["sdpa"](*inputs, attention_mask=mask, **options)
+
+
 class NemotronAudio(SoundEncoder):
     masks_attention = True
 
@@ -136,7 +144,8 @@ class NemotronAudio(SoundEncoder):
             raise ConfigError("this checkpoint has no audio_config, so it cannot hear")
         self._ids, self.placeholder = text_encoder(checkpoint), config.audio_token_id
         self._extractor = transformers.ParakeetFeatureExtractor(feature_size=audio.num_mel_bins)
-        audio._attn_implementation = self.attention
+        transformers.AttentionInterface.register(_SDPA, _sdpa_as_eager)
+        audio._attn_implementation = _SDPA if self.attention == "sdpa" else self.attention
         self._tower = checkpoint.weights.under("sound_encoder.encoder.").load(transformers.ParakeetEncoder, audio)
         sizes = audio.hidden_size, audio.projection_hidden_size, text.hidden_size, audio.projection_bias
         self._project = _projector(checkpoint, "sound_projection.", ("norm", "linear1", "linear2"), *sizes)

@@ -73,6 +73,7 @@ class WindowedTower:
             seen = kernels.attend_packed(queries, kv[0], kv[1], *spans[index in config.fullatt_block_indexes])
             x, residual = kernels.add_norm(F.linear(seen.flatten(1), *block.out), residual, block.norms[1], _EPS)
             x = F.linear(kernels.gated_silu(F.linear(x, *block.gate_up)), *block.down)
+        assert residual is not None
         return self._merger(x + residual)
 
     @torch.inference_mode()

@@ -86,7 +86,11 @@ def as_shown(picture: Image.Image, copy: bool = True) -> Image.Image:
     profile = picture.info.get("icc_profile")
     # Pillow inverts such a scan itself only up to 8 bits.
     white_is_zero = picture.mode.startswith("I;16") and picture.getexif().get(_PHOTOMETRIC) == 0
-    picture = _eight_bit(ImageOps.exif_transpose(picture, in_place=not copy) or picture)
+    if copy:
+        picture = ImageOps.exif_transpose(picture)
+    else:
+        ImageOps.exif_transpose(picture, in_place=True)
+    picture = _eight_bit(picture)
     if white_is_zero:
         picture = ImageOps.invert(picture)
     alpha = None
