@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the tests share their cores with a server
@@ -12,7 +13,19 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 
 
+_shared_server = contextlib.ExitStack()
+_files_that_use_it = set()
+
+
+def pytest_collection_modifyitems(items):
+    """The shared server's files come first, so that it need not idle beside the other tests."""
+    _files_that_use_it.update(item.path for item in items if "server" in item.fixturenames)
+    items.sort(key=lambda item: item.path not in _files_that_use_it)
+
+
 def pytest_runtest_setup(item):
+    if item.path not in _files_that_use_it:
+        _shared_server.close()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
@@ -20,5 +33,5 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The default pipeline on real weights, shared by every test that only sends it requests."""
-    with serving(tmp_path_factory.mktemp("server"), "--dtype", "float32") as running:
-        yield running
+    with _shared_server:
+        yield _shared_server.enter_context(serving(tmp_path_factory.mktemp("server"), "--dtype", "float32"))

@@ -28,7 +28,7 @@ from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.runner import StageContext
 
 Say = Callable[[str], None]
-_CPU_REPLY, _CPU_STREAMS = 128, 8
+_CPU_REPLY, _CPU_STREAMS = 64, 8
 
 
 def vl(shape: Path | None, streams: int, baseline: bool, say: Say) -> Report:

@@ -97,6 +97,5 @@ def soak(server, requests, victims, growth_mb):
     eventually(lambda: set(reached) <= set(logged()))
     assert max(logged().values()) == 1
     assert Metrics(server)("stage_restarts_total") >= len(victims)
-    # Ray keeps one object for each Serve replica: its constructor's arguments.
-    eventually(lambda: objects_in_store(server) == len(titled(server, "ServeReplica")))
+    eventually(lambda: objects_in_store(server) == 0)
     assert max(growth.values()) < growth_mb, growth
