@@ -82,7 +82,7 @@ def test_typed_control_tokens_stay_text(http, chat):
     assert chat(typed, max_tokens=1).usage.prompt_tokens == len(odd)
 
 
-@pytest.mark.parametrize("format", ["PDF", "TIFF"])
+@pytest.mark.parametrize("format", ["PDF", pytest.param("TIFF", marks=pytest.mark.extended)])
 def test_a_document_is_read_page_by_page(first_logprobs, format):
     document = paged([cat((240, 160)), CUP], format)
     pages = [saved(page) for page in decode_pictures(document, Limits())]

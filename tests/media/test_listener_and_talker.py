@@ -29,6 +29,7 @@ def listener():
     return WhisperListener(StageContext(stage="listener", model="", threads=2))
 
 
+@pytest.mark.extended
 def test_sound_longer_than_a_window_is_heard_whole(listener):
     sound = np.concatenate([part for line in STORY for part in (spoken(line), np.zeros(SAMPLE_RATE // 2))])
     seconds = len(sound) / SAMPLE_RATE

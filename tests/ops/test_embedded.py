@@ -32,6 +32,7 @@ def run(folder, *arguments, interrupt=False, **keys):
     return process.returncode, out.read_text(), err.read_text().splitlines()
 
 
+@pytest.mark.extended
 def test_a_normal_exit(tmp_path):
     status, out, err = run(tmp_path)
     assert (status, out.split()) == (0, counted(5))
@@ -44,6 +45,7 @@ def test_ctrl_c(tmp_path):
     assert (status, [line for line in err if line]) == (130, ["Starting Ray", "Loading thinker"])
 
 
+@pytest.mark.extended
 def test_a_deployment_that_cannot_fit_is_refused(tmp_path):
     status, _, [_, error] = run(tmp_path, stages={"thinker": {"cpus": 10_000}})
     assert status == 2

@@ -61,6 +61,7 @@ def test_metrics_are_the_same_from_every_ingress_replica(served):
         assert "secret" not in metrics.text
 
 
+@pytest.mark.extended
 def test_loading_only_vision_grows_it_alone_and_it_shrinks_with_no_failed_request(served):
     exchanges, seen, clients = [], set(), 14
 
@@ -132,6 +133,7 @@ def test_a_slow_reader_holds_back_only_its_own_request_and_loses_nothing(served)
     assert is_idle(served)
 
 
+@pytest.mark.extended
 def test_a_short_soak_leaves_nothing_behind(served):
     soak(served, 300, ["Stage[thinker"], growth_mb=20)
 

@@ -18,6 +18,7 @@ from omnistage.stages import ConfigError, StageError, builtin_registry
 from omnistage.stages.chunks import Medium
 from support.server import eventually
 
+pytestmark = pytest.mark.extended
 STAGES = {"vision": {"gpu": 0.5, "cpus": 1}, "thinker": {"gpu": 1, "cpus": 1, "ranks": 2}, "talker": {"cpus": 1}}
 MESSAGES = [{"role": "user", "content": "Count."}]
 
@@ -61,7 +62,6 @@ def test_a_load_failure_is_one_plain_message(cluster, tmp_path):
     assert all(line.startswith(("Joining", "Loading")) for line in progress)
 
 
-@pytest.mark.extended
 def test_python_then_http_use_one_cluster_and_a_deadline_frees_the_stage(cluster, registry, tmp_path):
     stages, limits = {"talker": False, "vision": False}, {"max_request_seconds": 5}
     deployment = fakes.write_deployment(tmp_path, stages=stages, limits=limits)

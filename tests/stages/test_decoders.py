@@ -111,7 +111,8 @@ def ask(runner, name, question):
     options = {"sampling": {"max_tokens": 1}, "request": {"output_logits": "generation"}}
     result = run_one(runner, inputs | options, ["text", "logits"])
     with torch.inference_mode():
-        expected = model(**processed(folder, model, question)).logits[0, -1:]
+        # Other tests ask this model for hidden states. If Phi-4's tower has run before the first does, it breaks.
+        expected = model(**processed(folder, model, question), output_hidden_states=True).logits[0, -1:]
     assert relative_error(np.concatenate(result["logits"]), expected) < 1e-4
     return result["text"][-1].usage.cached_tokens
 
