@@ -49,9 +49,7 @@ def quiet_environment(home: Path) -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_max_direct_call_object_size": str(2**20),  # a photograph, or a step's sound, skips the object store
         "RAY_worker_niceness": "0",  # by default the stages would yield to anything else on the machine
-        # At Serve's own tenth of a second, an idle server takes a third of a core.
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",  # by default each idle replica does it ten times a second
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "omnistage.cluster.proxy.middlewares",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

@@ -10,6 +10,7 @@ import pytest
 
 from omnistage.cluster.api.realtime.stages import Stages
 from omnistage.cluster.bench import conversation
+from omnistage.cluster.bench.target import Target
 from omnistage.cluster.blueprint import draw_up
 from omnistage.cluster.deployment import Deployment
 from omnistage.stages.kernels.attention import PAGE
@@ -61,7 +62,7 @@ def test_the_benchmark_times_the_first_turn_and_the_tenth():
     server, runners = hosting_omni("qwen3_omni")
     shorter = mock.patch.dict(conversation._SESSION, max_output_tokens=3, sampling=SHORT)
     with server as hosted, shorter, mock.patch.object(conversation, "_CONVERSATIONS", 1):
-        figures = conversation.measure_conversation(hosted.url, 1, print)
+        figures = conversation.measure_conversation(Target(hosted.url, "", print))
     assert list(figures) == ["omni_turn_1_first_audio_ms", "omni_turn_10_first_audio_ms"] and all(figures.values())
     assert runners["audio"].metrics()["encoder_audio_seconds_total"] == pytest.approx(2 * 10 * 5)
 
