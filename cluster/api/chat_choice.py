@@ -1,13 +1,13 @@
 """One choice of a chat completion: its text, tool calls, logprobs and speech."""
 
 import time
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from omnistage.cluster.api.choices import logprob_of
 from omnistage.cluster.api.messages import audio_id
 from omnistage.cluster.api.sound import SoundOut
+from omnistage.cluster.api.wire import new_id
 from omnistage.stages.chunks import Audio, Text, Token, Usage
 from omnistage.stages.prompts.tools import CallPiece, CallReader
 
@@ -82,7 +82,7 @@ def _call(piece: CallPiece) -> dict[str, Any]:
     if piece.name is None:
         return {"index": piece.index, "function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
-    return {"index": piece.index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"index": piece.index, "id": new_id("call"), "type": "function", "function": function}
 
 
 def _logprob(token: Token) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Bodies on the wire: JSON and msgpack in; JSON, server-sent events and raw streams out."""
 
 import codecs
+import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -55,6 +56,10 @@ class JsonRoute(APIRoute):
 
 class JsonOrMsgpackRoute(JsonRoute):
     readers = (*JsonRoute.readers, (MSGPACK, _MsgpackRequest))
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{uuid.uuid4().hex[:24]}"
 
 
 def json_response(value: Any) -> Response:

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.errors import StageError
 
-_FIRST_AUDIO_S = 0.08
+FIRST_AUDIO_S = 0.08
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Trace:
     @property
     def first_audio(self) -> float:
         received = 0.0
-        enough = (arrival for arrival, length in self.audio if (received := received + length) >= _FIRST_AUDIO_S)
+        enough = (arrival for arrival, length in self.audio if (received := received + length) >= FIRST_AUDIO_S)
         return next(enough, self.end)
 
     @property

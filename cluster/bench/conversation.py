@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from omnistage.cluster.bench.client import FIRST_AUDIO_S
 from omnistage.cluster.bench.target import Figures, Target
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.errors import StageError
@@ -17,7 +18,6 @@ from omnistage.stages.media.encoding import pcm16
 
 TURNS, _TURN_S, _CONVERSATIONS = 10, 5, 5
 _REPLY_TOKENS = _REPLY_FRAMES = 40
-_FIRST_AUDIO_S = 0.08
 _APPENDS_PER_SECOND = 10
 _SESSION = {
     "type": "realtime",
@@ -62,7 +62,7 @@ async def _turn(socket: aiohttp.ClientWebSocketResponse) -> float:
     async for reply in _response(socket):
         if reply["type"] == "response.output_audio.delta":
             seconds += len(base64.b64decode(reply["delta"])) / 2 / SAMPLE_RATE
-        if wait is None and seconds >= _FIRST_AUDIO_S:
+        if wait is None and seconds >= FIRST_AUDIO_S:
             wait = time.perf_counter() - ended
     if wait is None:
         raise StageError("a response had no speech")

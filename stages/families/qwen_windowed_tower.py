@@ -46,10 +46,8 @@ class WindowedTower:
         config, device, merge = self._config, patches.device, self._config.spatial_merge_size
         order, places, *bounds = _lay_out(grid.tolist(), merge, config.window_size // config.patch_size // merge)
         cells = upload(np.stack([order, order.argsort()]), device)
-        x, positions = (
-            self._embed(patches).view(len(order), -1)[cells[0]].view(len(patches), -1),
-            upload(places, device),
-        )
+        x = self._embed(patches).view(len(order), -1)[cells[0]].view(len(patches), -1)
+        positions = upload(places, device)
 
         size = self._graphs and self._graphs.size_for(len(x))
         if self._graphs and size and all(len(own) <= room for own, room in zip(bounds, _bounds_in(size))):

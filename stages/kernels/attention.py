@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import jit, power_of_two, tl
+from omnistage.stages.kernels.language import LOG2_E, jit, power_of_two, tl
 
 PAGE = 16  # tokens in a KV block
 TILE = 64  # queries that one program of the prefill kernel serves
 MAX_SPLITS = 32
-_LOG2_E = 1.4426950408889634
 
 
 @dataclass
@@ -171,7 +170,7 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
     block_keys, stages = (64, 3) if queries.element_size() == 2 and dim <= 128 else (32, 1)
     out = torch.empty_like(queries)
     inputs = queries, cache[0], cache[1], pages.firsts, pages.lengths, pages.table_starts, pages.tables
-    shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * _LOG2_E
+    shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * LOG2_E
     if pages.singles:
         rows, splits = pages.singles * heads, pages.splits
         parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)

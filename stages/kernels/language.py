@@ -13,7 +13,9 @@ except ImportError:
         return function or jit
 
 
-__all__ = ["blocks", "gdc_launch_dependents", "gdc_wait", "jit", "power_of_two", "tl"]
+__all__ = ["LOG2_E", "blocks", "gdc_launch_dependents", "gdc_wait", "jit", "power_of_two", "tl"]
+
+LOG2_E = 1.4426950408889634
 
 
 def blocks(size: int, block: int) -> int:

@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
+from omnistage.stages.kernels.language import LOG2_E, blocks, jit, power_of_two, tl
 
-_LOG2_E = 1.4426950408889634
 # How a head is cut into blocks. None is 32 wide: for those too the assembler of Triton 3.6 gives suspect addresses.
 _SPLITS = (16, 0), (16, 16), (64, 0), (64, 16)
 _EAGER_QUERIES = 1024  # at a time: all of a large picture's scores would not fit
@@ -159,7 +158,7 @@ def attend_packed_triton(queries: Tensor, keys: Tensor, values: Tensor, bounds: 
     rows, block_keys, warps, stages = _tiling(longest, dim, queries.element_size())
     out, tiles = queries.new_empty(queries.shape), blocks(longest, rows)
     _attend_packed[((len(bounds) - 1) * tiles, heads)](
-        *parts, out, bounds, tiles, *(part.stride(0) for part in parts), heads, dim, main, rest, dim**-0.5 * _LOG2_E,
+        *parts, out, bounds, tiles, *(part.stride(0) for part in parts), heads, dim, main, rest, dim**-0.5 * LOG2_E,
         rows, block_keys, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

@@ -15,15 +15,13 @@ from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
-from omnistage.stages.speech.code2wav import Code2Wav
+from omnistage.stages.speech.code2wav import CHUNK_FRAMES, STEP_FRAMES, Code2Wav
 from omnistage.stages.speech.code2wav_export import EngineCode2Wav
 from omnistage.stages.tensorrt.settings import EngineSettings
 
-_CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
 _STREAMS_FOR_CHUNK = (16, 96)  # past these, a first chunk is of the next size
 _MARGIN_S = 0.4  # a player with more than this left waits for a chunk of the largest size
 _FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left
-_STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
 
 class Code2WavSettings(EngineSettings):
@@ -60,14 +58,14 @@ class Code2WavRunner(Runner):
         else:
             model = EngineCode2Wav(context)
         self._model = model
-        most = min(context.max_batch, _STEP_FRAMES // _CHUNK_FRAMES[0])
-        self._codes = torch.zeros(most, _CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
+        most = min(context.max_batch, STEP_FRAMES // CHUNK_FRAMES[0])
+        self._codes = torch.zeros(most, CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
         self._states = torch.zeros(most, model.state_size, dtype=checkpoint.dtype, device=self._device)
         self._graphs: dict[int, Graphs[Tensor]] = {}
         if context.device == "cuda" and settings.cuda_graphs and settings.backend == "torch":
-            for frames in _CHUNK_FRAMES:
-                largest = min(most, _STEP_FRAMES // frames)
+            for frames in CHUNK_FRAMES:
+                largest = min(most, STEP_FRAMES // frames)
                 sizes = [size for size in (1, 2, 4, 8, 16, 32) if size < largest] + [largest]
                 self._graphs[frames] = Graphs(functools.partial(self._decode, frames), sizes)
 
@@ -79,21 +77,21 @@ class Code2WavRunner(Runner):
     def step(self, jobs: list[Job]) -> bool:
         """Decodes one chunk of the stream whose player runs dry first, and of others with chunks as long."""
         # The more streams there are, the more a frame's arrival varies, and so the more a player must start with.
-        first = _CHUNK_FRAMES[bisect.bisect_left(_STREAMS_FOR_CHUNK, len(jobs))]
+        first = CHUNK_FRAMES[bisect.bisect_left(_STREAMS_FOR_CHUNK, len(jobs))]
         soon, ready = time.monotonic() + _MARGIN_S, dict[Job, int]()
         for job in jobs:
             codes, stream = job.inputs["codes"], job.state
             waiting = len(codes.chunks) - stream.decoded
-            wanted = first if not stream.decoded else _CHUNK_FRAMES[0 if stream.dry_at < soon else -1]
+            wanted = first if not stream.decoded else CHUNK_FRAMES[0 if stream.dry_at < soon else -1]
             if codes.ended and not waiting:
                 job.finish()
             elif waiting >= wanted or codes.ended:
                 most = waiting if stream.decoded else first
-                ready[job] = max(frames for frames in _CHUNK_FRAMES if frames <= max(most, _CHUNK_FRAMES[0]))
+                ready[job] = max(frames for frames in CHUNK_FRAMES if frames <= max(most, CHUNK_FRAMES[0]))
         if ready:
             turns = sorted(ready, key=lambda job: job.state.dry_at)
             frames = ready[turns[0]]
-            self._speak([job for job in turns if ready[job] == frames][: _STEP_FRAMES // frames], frames)
+            self._speak([job for job in turns if ready[job] == frames][: STEP_FRAMES // frames], frames)
         return bool(ready)
 
     def _speak(self, jobs: list[Job], frames: int) -> None:

@@ -16,6 +16,9 @@ from omnistage.stages.checkpoint import Weights
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.kernels import Kernels
 
+CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
+STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
+
 
 class _Parts:
     """Builds the layers, giving each its part of a stream's state, which is one flat row."""

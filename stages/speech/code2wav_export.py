@@ -6,13 +6,13 @@ from torch import Tensor
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.kernels import DEFINITIONS
 from omnistage.stages.runner import StageContext
-from omnistage.stages.speech.code2wav import Code2Wav
+from omnistage.stages.speech.code2wav import CHUNK_FRAMES, STEP_FRAMES, Code2Wav
 from omnistage.stages.tensorrt.engine import Engine
 from omnistage.stages.tensorrt.program import Program, Range
 from omnistage.stages.tensorrt.weights import NotedCheckpoint
 
-_MOST_FRAMES = 8  # the runner's longest chunk
-_MOST_STREAMS = 16  # with that many frames each, the runner's largest step
+_MOST_FRAMES = CHUNK_FRAMES[-1]
+_MOST_STREAMS = STEP_FRAMES // _MOST_FRAMES
 
 
 class _Histories:

@@ -9,9 +9,9 @@ from omnistage.cluster.api.realtime import events
 from omnistage.cluster.api.realtime.codecs import Decoder, bytes_per_second
 from omnistage.cluster.api.realtime.items import Item, Sound
 from omnistage.cluster.api.realtime.microphone import check_buffered, check_filled
-from omnistage.cluster.api.realtime.outbox import new_id
 from omnistage.cluster.api.realtime.settings import Format
 from omnistage.cluster.api.realtime.stages import Stages
+from omnistage.cluster.api.wire import new_id
 from omnistage.stages.chunks import Medium
 from omnistage.stages.errors import InputError, quoted
 from omnistage.stages.media.pictures import decode_pictures

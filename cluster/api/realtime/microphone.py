@@ -8,8 +8,8 @@ from typing import NamedTuple
 from omnistage.cluster.api.errors import ApiError
 from omnistage.cluster.api.realtime.detector import FRAME, Detector
 from omnistage.cluster.api.realtime.items import Item, Sound
-from omnistage.cluster.api.realtime.outbox import new_id
 from omnistage.cluster.api.realtime.settings import ServerVad
+from omnistage.cluster.api.wire import new_id
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.media.recording import Recording
 from omnistage.stages.options import Limits

@@ -1,17 +1,13 @@
 """The events on their way to a client. Posting one never waits, so no other event can come between two."""
 
 import asyncio
-import uuid
 from typing import Any
 
 from fastapi import WebSocket
 from pydantic_core import to_json
 
 from omnistage.cluster.api.errors import ApiError
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{uuid.uuid4().hex[:24]}"
+from omnistage.cluster.api.wire import new_id
 
 
 def described(error: ApiError) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Any
 from omnistage.cluster.api.realtime.codecs import bytes_per_second
 from omnistage.cluster.api.realtime.conversation import Conversation
 from omnistage.cluster.api.realtime.items import Item, Speech
-from omnistage.cluster.api.realtime.outbox import Outbox, new_id
+from omnistage.cluster.api.realtime.outbox import Outbox
 from omnistage.cluster.api.realtime.settings import Settings
+from omnistage.cluster.api.wire import new_id
 from omnistage.stages.chunks import SAMPLE_RATE, Audio
 from omnistage.stages.prompts.tools import CallPiece
 

@@ -10,10 +10,11 @@ from omnistage.cluster.api.pacing import backlogs
 from omnistage.cluster.api.realtime.codecs import Encoder
 from omnistage.cluster.api.realtime.conversation import Conversation, without_oldest
 from omnistage.cluster.api.realtime.items import Item
-from omnistage.cluster.api.realtime.outbox import Outbox, described, new_id
+from omnistage.cluster.api.realtime.outbox import Outbox, described
 from omnistage.cluster.api.realtime.output import Output
 from omnistage.cluster.api.realtime.settings import Settings
 from omnistage.cluster.api.realtime.stages import Stages
+from omnistage.cluster.api.wire import new_id
 from omnistage.cluster.flow import Flow
 from omnistage.cluster.query import Query
 from omnistage.stages.chunks import Audio, Text
