@@ -56,7 +56,7 @@ class StageActor:
         self._settled = asyncio.Event()  # it has loaded, or never will
         self._draining = asyncio.Event()
         self._mailboxes: dict[str, _Mailbox] = {}
-        self._owners: dict[str, str] = {}  # a job stays here until its pipeline lets it go
+        self._owners: dict[str, str] = {}  # a job stays here until it is done, or its pipeline cancels it
         self._active: set[str] = set()  # the host learns of a job only between steps
 
     async def load(self) -> None:
@@ -199,6 +199,8 @@ class StageActor:
             if mailbox := self._mailboxes.get(self._owners.get(event.job, "")):
                 mailbox.events.append(event)
                 mailbox.filled.set()
+            if isinstance(event, Finished) and event.ending == "done":
+                self._owners.pop(event.job, None)
 
 
 def _keep_freed_memory() -> None:

@@ -39,6 +39,7 @@ class _Leg:
     link: Link | None = None
     start: float = 0
     finished: bool = False
+    done: bool = False  # it finished well, so its stage has forgotten it
 
 
 class Flow:
@@ -112,7 +113,7 @@ class Flow:
         if isinstance(event, Chunk | End):
             self._forward(f"{stage}:{event.stream}", event)
         else:
-            leg.finished = True
+            leg.finished, leg.done = True, event.ending == "done"
             self.timeline.append(Visit(stage, leg.start, event.queued_s, event.worked_s))
             if isinstance(event.error, InputError):
                 self._end("failed", event.error)
@@ -174,5 +175,5 @@ class Flow:
         for leg in self._legs.values():
             leg.backlog = []
             if leg.link:
-                leg.link.leave(self.id)
+                leg.link.leave(self.id, leg.done)
         self._on_end(self)

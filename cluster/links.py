@@ -49,9 +49,9 @@ class Link:
         self._listeners[job] = listener
         self.load += 1
 
-    def leave(self, job: str) -> None:
-        """Cancels the job if it still runs, and lets the replica go."""
-        if self._listeners.pop(job, None):
+    def leave(self, job: str, done: bool) -> None:
+        """Lets the replica go. A job that is not done is cancelled."""
+        if self._listeners.pop(job, None) and not done:
             self.send([Cancel(job)])
 
     def send(self, commands: Iterable[Command]) -> None:

@@ -59,7 +59,9 @@ def unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
         # A copy, so that the object store is free again as soon as the pipeline lets go.
         tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
         if tensor.numel():
-            ctypes.memmove(tensor.data_ptr(), fetched[parcel.content][parcel.index].ctypes.data, tensor.nbytes)
+            # By address, since torch warns of read-only arrays. Its copy, unlike numpy's, uses several threads.
+            stored = (ctypes.c_char * tensor.nbytes).from_address(fetched[parcel.content][parcel.index].ctypes.data)
+            tensor.view(-1).copy_(torch.frombuffer(stored, dtype=dtype))
         return tensor
 
     return _replace(value, Parcel, unwrap)

@@ -58,8 +58,9 @@ def place(blueprint: Blueprint, nodes: Sequence[Node]) -> list[StagePlan]:
         gpu = shares.get(stage.context.stage, 0) if placement.gpu is None else placement.gpu
         gpu = 0 if deployment.device == "cpu" else gpu
         cpus = min(fair_cpus, 2 if gpu else fair_cpus) if placement.cpus is None else placement.cpus
-        # Stages seldom all work at once, so on a small machine each may still use two cores.
-        threads = max(math.ceil(cpus), 2 if placement.cpus is None and cores >= 2 * placement.ranks else 1)
+        # Stages seldom all work at once, so each may use two cores, or four to feed a GPU on a large machine.
+        spare = 4 if gpu and cores >= 8 * placement.ranks else 2 if cores >= 2 * placement.ranks else 1
+        threads = max(math.ceil(cpus), spare if placement.cpus is None else 1)
         context = replace(
             stage.context,
             device="cuda" if gpu else "cpu",

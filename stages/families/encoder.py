@@ -117,14 +117,14 @@ class Encoder(ABC):
     @torch.inference_mode()
     def encode(self, items: Sequence[Prepared], keys: Sequence[bytes]) -> list[Piece]:
         counts = [self.rows(item) for item in items]
-        rows = self._rows[: sum(counts)].copy_(self.infer(items))
-        pieces = []
-        for item, key, embeds in zip(items, keys, rows.split(counts)):
+        inferred, pieces = self.infer(items), []
+        # Fresh memory is slow to write the first time, so that happens while the tower still runs.
+        homes = [torch.zeros(count, *self._rows.shape[1:], dtype=self.dtype) for count in counts]
+        landed = self._rows[: sum(counts)].copy_(inferred).split(counts)
+        for item, key, embeds in zip(items, keys, map(Tensor.copy_, homes, landed)):
             positions = np.tile(np.arange(len(item.ids)), (3, 1)) if item.positions is None else item.positions
             is_row = item.ids == self.placeholder
-            pieces.append(
-                Piece(self.placeholder, item.ids, is_row, positions, embeds.clone(), key, caption=item.caption)
-            )
+            pieces.append(Piece(self.placeholder, item.ids, is_row, positions, embeds, key, caption=item.caption))
             self.metrics["encoder_tokens_total"] += len(embeds)
             self.count(item)
         return pieces

@@ -18,6 +18,8 @@ from omnistage.stages.families.qwen_windowed_tower import WindowedTower
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.media.video import Clip
 
+_MOST_PINNED_PIXELS = 2**21  # PyTorch never gives pinned memory back
+
 
 class QwenVision(VisionEncoder):
     """Pictures are resized on the host as bytes, and normalised and cut into patches on the device."""
@@ -82,8 +84,16 @@ class QwenVision(VisionEncoder):
 
         size = SizeDict(shortest_edge=least, longest_edge=most)
         return self._processor.resize(
-            _as_bytes(picture), size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
+            self._bytes(picture), size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
         )
+
+    def _bytes(self, picture: Image.Image) -> Tensor:
+        """As [1, 4, height, width], with Pillow's spare byte in each pixel: dropping it takes longer than the copy."""
+        pinned = self.device.type == "cuda" and picture.width * picture.height <= _MOST_PINNED_PIXELS
+        pixels = torch.empty(picture.height, picture.width, 4, dtype=torch.uint8, pin_memory=pinned)
+        view = Image.frombuffer("RGBX", picture.size, pixels.numpy(), "raw", "RGBX", 0, 1)
+        view.im.paste(picture.im, (0, 0, *picture.size))  # `view.paste` would write to a copy
+        return pixels.permute(2, 0, 1)[None]
 
     def _prepared(self, pixels: Tensor) -> Prepared:
         height, width = (side // self._row_side for side in pixels.shape[-2:])
@@ -94,7 +104,8 @@ class QwenVision(VisionEncoder):
         processor, vision = processor or self._processor, self._vision
         scaling = processor.do_rescale, processor.rescale_factor, processor.do_normalize
         colours = tuple(processor.image_mean), tuple(processor.image_std)
-        normal = processor.rescale_and_normalize(upload(pixels, self.device, torch.uint8), *scaling, *colours)
+        rgb = upload(pixels, self.device, torch.uint8)[..., :3, :, :]
+        normal = processor.rescale_and_normalize(rgb, *scaling, *colours)
         sizes = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
         return processor.patchify(normal.to(self.dtype), *sizes)[0].flatten(0, 1)
 
@@ -117,7 +128,7 @@ class QwenVideo(QwenVision):
         length, first = self._vision.temporal_patch_size, next(clip.frames)
         size = self._frame_size(first, len(clip.times) + -len(clip.times) % length, low_detail)
         resample = int(self._video_processor.resample)
-        frames = (resize(_as_bytes(frame), size, resample) for frame in itertools.chain([first], clip.frames))
+        frames = (resize(self._bytes(frame), size, resample) for frame in itertools.chain([first], clip.frames))
         timed = zip(clip.times, frames)
         while step := list(itertools.islice(timed, length)):
             times, pixels = zip(*step, *step[-1:] * (length - len(step)))
@@ -141,10 +152,6 @@ class QwenVideo(QwenVision):
 
     def _patches(self, pixels: Tensor, processor: Any = None) -> Tensor:
         return super()._patches(pixels, self._video_processor if pixels.ndim == 5 else None)
-
-
-def _as_bytes(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
 
 
 class _PatchProduct(nn.Module):

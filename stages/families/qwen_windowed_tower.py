@@ -1,6 +1,8 @@
 """The vision tower of Qwen2.5-VL and Qwen2.5-Omni, with its blocks on the decoder's fused kernels."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +33,16 @@ class _Block:
         self.down = F.pad(mlp.down_proj.weight, (0, padding)), mlp.down_proj.bias
 
 
+class _Plan(NamedTuple):
+    """What depends only on the pictures' sizes. Its tensors are on the device."""
+
+    order: Tensor  # of the merged cells, by window
+    way_back: Tensor
+    positions: Tensor
+    spans: list[tuple[Tensor, int]]  # the bounds and the longest length of the windows, then of the pictures
+    graph: int | None  # the size of the one that holds it
+
+
 class WindowedTower:
     """Takes over the weights of transformers' tower, and keeps its rotary table and merger."""
 
@@ -40,27 +52,32 @@ class WindowedTower:
         self._blocks = [_Block(block) for block in tower.blocks]
         self._embed, self._rotary, self._merger = tower.patch_embed, tower.rotary_emb, tower.merger
         self._graphs = self._capture() if graphs else None
+        self._plan = lru_cache(32)(self._new_plan)  # a document's pages and a camera's frames share a size
 
     def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
         """`grid` stays on the host, so that nothing waits for the device."""
-        config, device, merge = self._config, patches.device, self._config.spatial_merge_size
-        order, places, *bounds = _lay_out(grid.tolist(), merge, config.window_size // config.patch_size // merge)
-        cells = upload(np.stack([order, order.argsort()]), device)
-        x = self._embed(patches).view(len(order), -1)[cells[0]].view(len(patches), -1)
-        positions = upload(places, device)
+        plan = self._plan(*map(tuple, grid.tolist()))
+        x = self._embed(patches).view(len(plan.order), -1)[plan.order].view(len(patches), -1)
+        if not (self._graphs and plan.graph):
+            return self._run(x, plan.positions, plan.spans)[plan.way_back]
+        self._x[: len(x)], self._positions[: len(x)] = x, plan.positions
+        for buffer, (bounds, _) in zip(self._bounds, plan.spans):
+            buffer.copy_(bounds)
+        return self._graphs.replay(plan.graph)[plan.way_back]
 
-        size = self._graphs and self._graphs.size_for(len(x))
-        if self._graphs and size and all(len(own) <= room for own, room in zip(bounds, _bounds_in(size))):
-            self._x[: len(x)], self._positions[: len(x)] = x, positions
-            for buffer, own in zip(self._bounds, bounds):  # the spare sequences are empty
-                buffer.copy_(upload(own.tolist() + [len(x)] * (len(buffer) - len(own)), device, torch.int32))
-            rows = self._graphs.replay(size)
+    def _new_plan(self, *grid: tuple[int, ...]) -> _Plan:
+        config, device, merge = self._config, self._blocks[0].norms[0].device, self._config.spatial_merge_size
+        order, places, *bounds = _lay_out(grid, merge, config.window_size // config.patch_size // merge)
+        size = self._graphs.size_for(len(places)) if self._graphs else None
+        if size and all(len(own) <= room for own, room in zip(bounds, _bounds_in(size))):
+            # The spare sequences are empty.
+            bounds = [np.pad(own, (0, len(buffer) - len(own)), "edge") for own, buffer in zip(bounds, self._bounds)]
         else:
-            rows = self._run(x, positions, [(upload(b, device, torch.int32), int(np.diff(b).max())) for b in bounds])
-        return rows[cells[1]]
+            size = None
+        spans = [(upload(own, device, torch.int32), int(np.diff(own).max())) for own in bounds]
+        return _Plan(upload(order, device), upload(order.argsort(), device), upload(places, device), spans, size)
 
     def _run(self, x: Tensor, positions: Tensor, spans: list[tuple[Tensor, int]]) -> Tensor:
-        """`spans` has the bounds and the longest length of the windows, then of the pictures."""
         config, kernels, residual = self._config, self._kernels, None
         cos, sin = (part.chunk(2, -1)[0].contiguous() for part in self._rotary(x.new_empty(0).float(), positions))
         kv = x.new_empty(2, len(x), config.num_heads, config.hidden_size // config.num_heads)
@@ -94,7 +111,7 @@ def _bounds_in(patches: int) -> tuple[int, int]:
     return patches // 32 + 8, 5
 
 
-def _lay_out(grid: list[list[int]], merge: int, window: int) -> tuple[np.ndarray, ...]:
+def _lay_out(grid: Sequence[Sequence[int]], merge: int, window: int) -> tuple[np.ndarray, ...]:
     """The merged cells in the order of their windows; in that order, each patch's row and column; and the bounds of
     the windows and of the pictures. transformers' own functions for this take milliseconds."""
     orders, places, windows, pictures = [], [], [0], [0]

@@ -27,6 +27,12 @@ class _Flight:
     host_tokens: Tensor
     landed: torch.cuda.Event | None
 
+    @property
+    def comes_first(self) -> bool:
+        """Whether to report it before the next launch: it is there already, or has only first tokens to give."""
+        only_first = bool(self.rows) and all(request.sampled == 1 for request in self.updates)
+        return self.landed is not None and (only_first or self.landed.query())
+
 
 class Engine:
     """With `overlap`, a step is launched before the last one's tokens are read, so the GPU never waits."""
@@ -51,8 +57,8 @@ class Engine:
     @torch.inference_mode()
     def step(self, active: Collection[Request]) -> bool:
         """Tells whether it did anything. If it raises, its requests are recomputed by later steps."""
-        if self._flight and self._flight.landed and self._flight.landed.query():
-            self._collect()  # already there, so it need not wait behind the launch
+        if self._flight and self._flight.comes_first:
+            self._collect()
             return True
         spans = self.scheduler.schedule(active)
         worked = bool(spans or self._flight)
