@@ -1,7 +1,7 @@
 """Triton kernels, each beside the PyTorch function that defines it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -68,7 +68,8 @@ TRITON = Kernels(
     convolution.convolve_triton,
     packed_attention.attend_packed_flash,
 )
+CPU = replace(DEFINITIONS, attend=attention.attend_padded)
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return TRITON if device.type == "cuda" else DEFINITIONS
+    return TRITON if device.type == "cuda" else CPU

@@ -9,12 +9,16 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from omnistage.stages.kernels.language import LOG2_E, jit, power_of_two, tl
 
 PAGE = 16  # tokens in a KV block
 TILE = 64  # queries that one program of the prefill kernel serves
 MAX_SPLITS = 32
+_MOST_PADDED_KEYS = 512  # past this, padding the other sequences costs more than a call of its own
+
+View = tuple[slice, Tensor, Tensor | None]  # a sequence's tokens, the slots of its keys, and the mask
 
 
 @dataclass
@@ -36,9 +40,8 @@ class Pages:
         return replace(self, firsts=(self.lengths - window).clamp_min(0), lengths=self.lengths + ahead)
 
     @cached_property
-    def views(self) -> list[tuple[slice, Tensor, Tensor | None]]:
-        """For each sequence: its tokens, the slots of its keys, and the mask."""
-        views, first = list[tuple[slice, Tensor, Tensor | None]](), 0
+    def views(self) -> list[View]:
+        views, first = list[View](), 0
         for count in self.runs:
             tokens, start = slice(first, first + count), 0 if self.firsts is None else int(self.firsts[first])
             key = torch.arange(start, int(self.lengths[tokens.stop - 1]), device=self.slots.device)
@@ -50,11 +53,39 @@ class Pages:
             first += count
         return views
 
+    @cached_property
+    def padded(self) -> tuple[Tensor, Tensor, Tensor, list[View]] | None:
+        """For the decodes with few keys, if there are several: their tokens, slots and mask. Then the other views."""
+        short, others = list[View](), list[View]()
+        for view in self.views:
+            (short if view[2] is None and len(view[1]) <= _MOST_PADDED_KEYS else others).append(view)
+        if len(short) < 2:
+            return None
+        slots = pad_sequence([slots for _, slots, _ in short], batch_first=True, padding_value=-1)
+        tokens, seen = torch.tensor([tokens.start for tokens, _, _ in short]), slots >= 0
+        # Padding reads a real key: an unwritten slot may hold NaN, which no mask hides.
+        return tokens, slots.where(seen, slots[:, :1]), seen[:, None, None], others
+
 
 def attend(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
     """Queries are [tokens, heads, dim], and the cache is [2, slots, KV heads, dim]."""
+    return _attend_each(queries, cache, pages.views, scale)
+
+
+def attend_padded(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
+    """For a CPU, where a call for each short decode would take as long as the step's matrix products."""
+    if pages.padded is None:
+        return attend(queries, cache, pages, scale)
+    tokens, slots, mask, others = pages.padded
+    keys, values = cache.index_select(1, slots.flatten()).unflatten(1, slots.shape).transpose(2, 3)
+    by_kv_head = queries[tokens].unflatten(1, (cache.shape[2], -1))
+    seen = F.scaled_dot_product_attention(by_kv_head, keys, values, mask, scale=scale)
+    return _attend_each(queries, cache, others, scale).index_copy_(0, tokens, seen.flatten(1, 2))
+
+
+def _attend_each(queries: Tensor, cache: Tensor, views: list[View], scale: float | None) -> Tensor:
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    for tokens, slots, mask in pages.views:
+    for tokens, slots, mask in views:
         keys, values = (part.index_select(0, slots).transpose(0, 1)[None] for part in cache)
         seen = F.scaled_dot_product_attention(
             queries[tokens].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True

@@ -40,7 +40,8 @@ class Attention:
     """Gives this rank's part of the sum."""
 
     def __init__(self, shard: Shard, spec: DecoderSpec, layer: int) -> None:
-        self._kernels, self._spec, self._weights = shard.kernels, spec, shard.weights
+        self._kernels, self._spec = shard.kernels, spec
+        self._device, self._dtype = shard.weights.device, shard.weights.dtype  # the weights would keep the files mapped
         self._writes, self._store = spec.kv_layer is None, layer if spec.kv_layer is None else spec.kv_layer
         dim, shares = spec.head_dim, head_shares(spec, shard.ranks.rank, shard.ranks.size)
         heads, self._kv_heads = (share.stop - share.start for share in shares)
@@ -62,7 +63,7 @@ class Attention:
 
     def new_store(self, slots: int, seats: int) -> Store:
         shape = 2, slots, self._kv_heads, self._spec.head_dim
-        return (torch.empty(shape, device=self._weights.device, dtype=self._weights.dtype),) if self._writes else ()
+        return (torch.empty(shape, device=self._device, dtype=self._dtype),) if self._writes else ()
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, [kv], slots = self._spec, step.cache.stores[self._store], step.pages.slots if self._writes else None

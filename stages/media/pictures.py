@@ -16,7 +16,6 @@ from omnistage.stages.options import Limits
 
 # Pillow's other readers include EPS, which runs Ghostscript.
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "ICO", "PPM", "TGA"]
-_MOST_READ = 2**24
 _PDF_DPI = 144
 _PDF_LONGEST_SIDE = 4096
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe
@@ -62,7 +61,6 @@ def _frames(data: bytes, limits: Limits) -> Iterator[Image.Image]:
         pillow_heif.register_heif_opener()
         formats = [*formats, "HEIF"]
     file = Image.open(io.BytesIO(data), formats=formats)
-    file.decodermaxblock = max(file.decodermaxblock, min(len(data), _MOST_READ))  # fed in pieces, a JPEG is slower
     if file.format != "TIFF":
         check_pixels(file, limits)
         yield as_shown(file, copy=False)

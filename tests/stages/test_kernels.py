@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from omnistage.stages.kernels import DEFINITIONS, TRITON
+from omnistage.stages.kernels import CPU, DEFINITIONS, TRITON
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.kernels.experts import Routing
 from omnistage.stages.kernels.mamba import Runs
@@ -118,6 +118,18 @@ def test_paged_attention_in_a_window_and_both_ways(dtype, dim, last, frame):
     ahead, end = torch.zeros_like(pages.lengths), sum(pages.runs) - 1
     ahead[3:end] = torch.arange(end - 3).flip(0)
     check_attention(dtype, pages.ranged(37, ahead), 2, 1, dim, scale=0.1)
+
+
+@pytest.mark.skipif(GPU, reason="the pages are laid out on the GPU")
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_cpu_pads_short_decodes_together_and_reads_no_unwritten_slot(window):
+    pages = paged([(0, 1), (512, 513), (10, 16), (15, 16), (33, 34)], None, 1)
+    pages = pages.ranged(window) if window else pages
+    queries, cache = random(len(pages.slots), 6, 24), torch.full((2, 40 * PAGE, 2, 24), torch.nan)
+    for _, slots, _ in pages.views:
+        cache[:, slots] = random(2, len(slots), 2, 24)
+    assert pages.padded[0].tolist() == ([0, 1, 8, 9] if window else [0, 8, 9])
+    assert relative_error(CPU.attend(queries, cache, pages, 0.1), DEFINITIONS.attend(queries, cache, pages, 0.1)) < 1e-6
 
 
 def runs_of_mamba():
