@@ -9,6 +9,8 @@ import os
 import sys
 import threading
 import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -58,13 +60,20 @@ class StageActor:
         self._mailboxes: dict[str, _Mailbox] = {}
         self._owners: dict[str, str] = {}  # a job stays here until it is done, or its pipeline cancels it
         self._active: set[str] = set()  # the host learns of a job only between steps
+        self._promised: dict[str, parcels.Arrays] = {}
 
     async def load(self) -> None:
-        runner = await asyncio.to_thread(self._build)
-        loop = asyncio.get_running_loop()
+        runner = await self._new_runner()
+        loop, itself = asyncio.get_running_loop(), ray.get_runtime_context().current_actor
+
+        def promise(arrays: parcels.Arrays) -> Any:
+            """Only a call's result has a ref before it has a value."""
+            self._promised[ticket := uuid.uuid4().hex] = arrays
+            return itself.redeem.remote(ticket)
 
         def send(events: list[Event]) -> None:
-            loop.call_soon_threadsafe(self._deliver, [_packed(e) if isinstance(e, Chunk) else e for e in events])
+            ahead = promise if runner.declaration.sends_ahead else None
+            loop.call_soon_threadsafe(self._deliver, [_packed(e, ahead) if isinstance(e, Chunk) else e for e in events])
 
         context = self._plan.context
         side_threads = 4 if context.device == "cuda" else 2
@@ -133,6 +142,9 @@ class StageActor:
         mailbox.filled.clear()
         return Report(events, len(self._active), self._draining.is_set())
 
+    async def redeem(self, ticket: str) -> Any:
+        return await asyncio.to_thread(self._promised.pop(ticket))
+
     async def active(self) -> int:
         return len(self._active)
 
@@ -157,13 +169,19 @@ class StageActor:
         while self._mailboxes:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
+    async def _new_runner(self) -> Runner:
+        """On a thread that then ends, with its OpenMP team: with more threads than cores, OpenMP never spins."""
+        with ThreadPoolExecutor(1) as loader:
+            return await asyncio.wrap_future(loader.submit(self._build))
+
     def _build(self) -> Runner:
         context = self._plan.context
-        # Set before torch is imported. Spinning threads would starve the stages that share the cores.
+        # Set before torch is imported. Threads that spin for long would starve the stages that share the cores.
         os.environ |= {"OMP_NUM_THREADS": str(context.threads), "OMP_WAIT_POLICY": "PASSIVE"}
         os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         if context.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
+            os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # a tenth of a millisecond, which bridges two operations
         else:
             _keep_freed_memory()
         sys.setswitchinterval(0.0005)  # the step thread must not keep the event loop waiting
@@ -178,6 +196,8 @@ class StageActor:
         except Exception as error:
             log.exception("stage %r did not load", context.stage)
             raise StageError(f"{type(error).__name__}: {error}") from None
+        gc.collect()
+        _return_freed_memory()
         gc.freeze()  # a full collection over the imported libraries would stall the streams
         return runner
 
@@ -210,10 +230,16 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, size)
 
 
-def _packed(chunk: Chunk) -> Event:
+def _return_freed_memory() -> None:
+    """Loading leaves holes between the weights, which glibc would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _packed(chunk: Chunk, promise: parcels.Promise | None) -> Event:
     """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
     try:
-        return chunk._replace(value=parcels.pack(chunk.value))
+        return chunk._replace(value=parcels.pack(chunk.value, promise))
     except Exception as error:
         log.exception("request %s failed", chunk.job)
         unsent = StageError(f"its output {chunk.stream!r} could not be stored: {type(error).__name__}")
@@ -226,7 +252,7 @@ class TensorParallelActor(StageActor):
     async def load(self) -> None:
         if self._plan.context.rank == 0:
             return await super().load()
-        runner = await asyncio.to_thread(self._build)
+        runner = await self._new_runner()
         self._follower = threading.Thread(target=runner.follow, name="follow", daemon=True)
         self._follower.start()
 

@@ -12,6 +12,8 @@ import ray
 from omnistage.stages.chunks import Audio, Medium, Text
 
 _TENSORLESS = (Text, Audio, Medium, str, bytes, int, float, np.ndarray)
+Arrays = Callable[[], list[np.ndarray]]
+Promise = Callable[[Arrays], Any]  # gives at once a ref to what the function will return
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +26,21 @@ class Parcel:
     index: int = 0  # among the tensors behind that ref
 
 
-def pack(value: Any) -> Any:
-    """A chunk's tensors share one object, since each put and each fetch takes over a millisecond."""
+def pack(value: Any, promise: Promise | None = None) -> Any:
+    """A chunk's tensors share one object, since each put and each fetch takes over a millisecond.
+
+    With `promise`, a GPU is not waited for: the ref travels while its tensors are still being computed.
+    """
     if not (torch := sys.modules.get("torch")):  # a runner that never imported it has no tensors
         return value
-    stored: list[np.ndarray] = []
+    stored: list[Any] = []
     value = _replace(value, torch.Tensor, lambda tensor: _wrap(tensor, stored))
     if not stored:
         return value
-    ref = ray.put(stored)
+    if promise and any(tensor.is_cuda for tensor in stored):
+        ref = promise(_start_copying(stored))
+    else:
+        ref = ray.put([_as_bytes(tensor.cpu()) for tensor in stored])
     return _replace(
         value, Parcel, lambda each: dataclasses.replace(each, content=ref) if each.content is None else each
     )
@@ -57,25 +65,43 @@ def unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
         if isinstance(parcel.content, bytes) and parcel.content:
             return torch.frombuffer(bytearray(parcel.content), dtype=dtype).view(parcel.shape)
         # A copy, so that the object store is free again as soon as the pipeline lets go.
-        tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
+        tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=(feeds_gpu := torch.cuda.is_initialized()))
         if tensor.numel():
-            # By address, since torch warns of read-only arrays. Its copy, unlike numpy's, uses several threads.
-            stored = (ctypes.c_char * tensor.nbytes).from_address(fetched[parcel.content][parcel.index].ctypes.data)
-            tensor.view(-1).copy_(torch.frombuffer(stored, dtype=dtype))
+            address = fetched[parcel.content][parcel.index].ctypes.data  # torch warns of a read-only array
+            if feeds_gpu:  # torch's copy uses several threads, which a CPU stage keeps for its steps
+                stored = (ctypes.c_char * tensor.nbytes).from_address(address)
+                tensor.view(-1).copy_(torch.frombuffer(stored, dtype=dtype))
+            else:
+                ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
         return tensor
 
     return _replace(value, Parcel, unwrap)
 
 
-def _wrap(tensor: Any, stored: list[np.ndarray]) -> Parcel:
+def _wrap(tensor: Any, stored: list[Any]) -> Parcel:
     """A row goes with each token, so it takes no torch call: each would hand the interpreter to another thread."""
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        tensor = tensor.cpu().contiguous()
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
     if len(shape) < 2 or not tensor.nbytes or (shape[0] == 1 and tensor.nbytes <= 65536):
+        if not (tensor.is_cpu and tensor.is_contiguous()):
+            tensor = tensor.cpu().contiguous()
         return Parcel(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), dtype, shape)
-    stored.append(tensor.detach().view(-1).view(sys.modules["torch"].uint8).numpy())
+    stored.append(tensor)
     return Parcel(None, dtype, shape, len(stored) - 1)
+
+
+def _as_bytes(tensor: Any) -> np.ndarray:
+    return tensor.detach().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
+
+
+def _start_copying(tensors: list[Any]) -> Arrays:
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = sys.modules["torch"].cuda.current_stream().record_event()
+
+    def arrays() -> list[np.ndarray]:
+        copied.synchronize()
+        return [_as_bytes(copy) for copy in copies]
+
+    return arrays
 
 
 def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

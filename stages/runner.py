@@ -37,6 +37,7 @@ class Declaration:
     voices: tuple[str, ...] = ()
     max_length: int = 0  # an LLM's context in tokens, once it has loaded
     tensor_parallel: bool = False
+    sends_ahead: bool = False  # its GPU tensors are ready within a second of `emit`, so their refs need not wait
     gpu_weight: float = 0  # its claim on a GPU beside other stages; 0 keeps it on the CPU
     settings: type[BaseModel] | None = None  # the config keys that it knows
     download: Callable[["StageContext"], object] | None = None

@@ -115,19 +115,29 @@ class Encoder(ABC):
         return torch.cat([item.inputs[name].to(self.device, non_blocking=True) for item in items], dim)
 
     @torch.inference_mode()
-    def encode(self, items: Sequence[Prepared], keys: Sequence[bytes]) -> list[Piece]:
-        counts = [self.rows(item) for item in items]
-        inferred, pieces = self.infer(items), []
-        # Fresh memory is slow to write the first time, so that happens while the tower still runs.
-        homes = [torch.zeros(count, *self._rows.shape[1:], dtype=self.dtype) for count in counts]
-        landed = self._rows[: sum(counts)].copy_(inferred).split(counts)
-        for item, key, embeds in zip(items, keys, map(Tensor.copy_, homes, landed)):
+    def launch(self, items: Sequence[Prepared], keys: Sequence[bytes]) -> list[Piece]:
+        """The pieces' rows are on the device, which may still be computing them."""
+        rows, pieces = self.infer(items).to(self.dtype, copy=True), []  # an engine reuses its output buffer
+        for item, key, embeds in zip(items, keys, rows.split([self.rows(item) for item in items])):
             positions = np.tile(np.arange(len(item.ids)), (3, 1)) if item.positions is None else item.positions
             is_row = item.ids == self.placeholder
             pieces.append(Piece(self.placeholder, item.ids, is_row, positions, embeds, key, caption=item.caption))
             self.metrics["encoder_tokens_total"] += len(embeds)
             self.count(item)
         return pieces
+
+    @torch.inference_mode()
+    def land(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """The same pieces, with their rows on the host."""
+        # Fresh memory is slow to write the first time, so that happens while the tower still runs.
+        homes = [torch.zeros(piece.embeds.shape, dtype=self.dtype) for piece in pieces]
+        return [
+            replace(piece, embeds=home.copy_(self._rows[: len(home)].copy_(piece.embeds)))
+            for piece, home in zip(pieces, homes)
+        ]
+
+    def encode(self, items: Sequence[Prepared], keys: Sequence[bytes]) -> list[Piece]:
+        return self.land(self.launch(items, keys))
 
     def finish(self, medium: Medium, pieces: list[Piece]) -> list[Piece]:
         """A medium's pieces as a prompt takes them, once all are encoded."""

@@ -82,7 +82,8 @@ class OvisVision(FrameVision):
         kind, first = ("video", 2) if piece.video else ("image", 0)
         start, end = (getattr(self._config, f"{kind}_{edge}_token_id") for edge in ("start", "end"))
         ids = np.array([start, *piece.ids, end])
-        embeds = torch.cat([self._indicators[first, None], piece.embeds, self._indicators[first + 1, None]])
+        opening, closing = self._indicators[first : first + 2].to(piece.embeds.device).chunk(2)
+        embeds = torch.cat([opening, piece.embeds, closing])
         positions = np.tile(np.arange(len(ids)), (3, 1))
         return replace(piece, ids=ids, is_row=np.ones(len(ids), bool), positions=positions, embeds=embeds, span=None)
 

@@ -23,6 +23,11 @@ class _Work:
     key: bytes
     pieces: list[Piece] = field(default_factory=list)
     pending: list[Prepared] = field(default_factory=list)
+    ahead: list[Piece] = field(default_factory=list)  # its only page, sent on with its rows still on the GPU
+
+    def page_key(self, page: int) -> bytes:
+        """Of a pending page."""
+        return self.key + b"/%d" % (len(self.pieces) + page)
 
 
 class _PieceCache:
@@ -85,6 +90,28 @@ class _EncoderRunner(Runner):
         return work, tokens
 
     def step(self, jobs: list[Job]) -> bool:
+        works: list[_Work] = [work for job in jobs for work in job.state]
+        for work in works:
+            if work.ahead and work.pending:
+                self._add(work, *self.encoder.land(work.ahead))
+        if len(jobs) == len(works) == 1 and self._may_go_ahead(work := works[0]):
+            work.ahead = self.encoder.launch(work.pending, [work.page_key(0)])
+            jobs[0].emit("embeds", [self.encoder.finish(work.medium, work.ahead)])
+            return True
+        self._encode_batch(jobs)
+        for job in jobs:
+            if not any(work.pending for work in job.state):
+                if not any(work.ahead for work in job.state):
+                    job.emit("embeds", [work.pieces for work in job.state])
+                job.finish()
+        return True
+
+    def _may_go_ahead(self, work: _Work) -> bool:
+        """Its way to the next stage then overlaps the tower. That stage's inbox waits for it, so it must be short."""
+        one_page = len(work.pending) == 1 and not work.pieces
+        return one_page and self.encoder.device.type == "cuda" and self.encoder.rows(*work.pending) <= self._step_rows
+
+    def _encode_batch(self, jobs: list[Job]) -> None:
         # Each job's first page, then each job's second: a long document does not hold up a snapshot.
         queues = [[(work, page) for work in job.state for page in range(len(work.pending))] for job in jobs]
         turns = sorted(((turn, entry) for queue in queues for turn, entry in enumerate(queue)), key=lambda t: t[0])
@@ -95,19 +122,17 @@ class _EncoderRunner(Runner):
                 break
             batch.append((work, page))
         if batch:
-            keys = [work.key + b"/%d" % (len(work.pieces) + page) for work, page in batch]
+            keys = [work.page_key(page) for work, page in batch]
             pieces = self.encoder.encode([work.pending[page] for work, page in batch], keys)
             for (work, _), piece in zip(batch, pieces):
-                work.pieces.append(piece)
-                del work.pending[0]
-                if not work.pending:
-                    work.pieces = self.encoder.finish(work.medium, work.pieces)
-                    self._cache.put(work.key, work.pieces)
-        for job in jobs:
-            if not any(work.pending for work in job.state):
-                job.emit("embeds", [work.pieces for work in job.state])
-                job.finish()
-        return True
+                self._add(work, piece)
+
+    def _add(self, work: _Work, piece: Piece) -> None:
+        work.pieces.append(piece)
+        del work.pending[0]
+        if not work.pending:
+            work.pieces = self.encoder.finish(work.medium, work.pieces)
+            self._cache.put(work.key, work.pieces)
 
     def metrics(self) -> Mapping[str, float]:
         cache = self._cache
@@ -125,6 +150,7 @@ def _declare(name: str, inputs: Mapping[str, Input], settings: type[EncoderSetti
         ports={"embeds": "embeds"},
         inputs=inputs,
         batches=True,
+        sends_ahead=True,
         gpu_weight=1.5,
         settings=settings,
         download=download_checkpoint,

@@ -20,8 +20,11 @@ def test_two_ranks_that_share_a_gpu_agree_with_one_rank():
     )
     torch.cuda.empty_cache()
     with Pipeline(folder, tp=2, dtype="float32") as pipeline:
-        reply = pipeline.generate("What is this?", images=[png(picture)], output_logits="all", **sampling)
-    assert reply.token_ids == tokens(alone)
+        # The first one's rows are sent ahead of the tower, and the second one's come from the vision stage's cache.
+        reply, again = (
+            pipeline.generate("What is this?", images=[png(picture)], output_logits="all", **sampling) for _ in range(2)
+        )
+    assert reply.token_ids == again.token_ids == tokens(alone)
     error = relative_error(reply.logits, np.concatenate(alone["logits"]))
     print(f"two ranks against one: {error:.1e}")
-    assert error < 1e-4
+    assert error < 1e-4 and relative_error(again.logits, reply.logits) < 1e-4

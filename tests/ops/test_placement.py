@@ -70,6 +70,11 @@ def test_a_small_machine_still_gives_each_stage_two_threads(placed):
     assert {(plan.cpus, plan.context.threads) for plan in placed([Node(2, 0)]).values()} == {(0.66, 2)}
 
 
+def test_a_large_machine_gives_a_gpu_stage_four_threads_unless_its_cores_are_set(placed):
+    plans = placed([Node(16, 1)], stages={"thinker": {"cpus": 1}})
+    assert (plans["vision"].context.threads, plans["thinker"].context.threads) == (4, 1)
+
+
 def test_ranks_must_share_a_node(placed):
     stages = {"thinker": {"ranks": 2, "gpu": 1}, "vision": {"gpu": 0}}
     plans = list(placed([Node(8, 2)], stages=stages).values())

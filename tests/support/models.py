@@ -147,7 +147,8 @@ def encode(context, questions):
             results = run_all(runner(context), [(own, ["embeds"]) for own in having.values()])
             for index, result in zip(having, results):
                 assert not isinstance(result, Exception), result
-                [inputs[index][kind]] = result["embeds"]
+                [media] = result["embeds"]  # rows that were sent ahead reach the host between two actors
+                inputs[index][kind] = [[replace(p, embeds=p.embeds.cpu()) for p in pieces] for pieces in media]
     return inputs
 
 
