@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -63,7 +62,7 @@ class StageActor:
         self._promised: dict[str, parcels.Arrays] = {}
 
     async def load(self) -> None:
-        runner = await self._new_runner()
+        runner = await asyncio.to_thread(self._build)
         loop, itself = asyncio.get_running_loop(), ray.get_runtime_context().current_actor
 
         def promise(arrays: parcels.Arrays) -> Any:
@@ -169,19 +168,13 @@ class StageActor:
         while self._mailboxes:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
-    async def _new_runner(self) -> Runner:
-        """On a thread that then ends, with its OpenMP team: with more threads than cores, OpenMP never spins."""
-        with ThreadPoolExecutor(1) as loader:
-            return await asyncio.wrap_future(loader.submit(self._build))
-
     def _build(self) -> Runner:
         context = self._plan.context
-        # Set before torch is imported. Threads that spin for long would starve the stages that share the cores.
+        # Set before torch is imported. Spinning threads would starve the stages that share the cores.
         os.environ |= {"OMP_NUM_THREADS": str(context.threads), "OMP_WAIT_POLICY": "PASSIVE"}
         os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         if context.device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
-            os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # a tenth of a millisecond, which bridges two operations
         else:
             _keep_freed_memory()
         sys.setswitchinterval(0.0005)  # the step thread must not keep the event loop waiting
@@ -252,7 +245,7 @@ class TensorParallelActor(StageActor):
     async def load(self) -> None:
         if self._plan.context.rank == 0:
             return await super().load()
-        runner = await self._new_runner()
+        runner = await asyncio.to_thread(self._build)
         self._follower = threading.Thread(target=runner.follow, name="follow", daemon=True)
         self._follower.start()
 

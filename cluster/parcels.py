@@ -65,14 +65,11 @@ def unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
         if isinstance(parcel.content, bytes) and parcel.content:
             return torch.frombuffer(bytearray(parcel.content), dtype=dtype).view(parcel.shape)
         # A copy, so that the object store is free again as soon as the pipeline lets go.
-        tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=(feeds_gpu := torch.cuda.is_initialized()))
+        tensor = torch.empty(parcel.shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
         if tensor.numel():
-            address = fetched[parcel.content][parcel.index].ctypes.data  # torch warns of a read-only array
-            if feeds_gpu:  # torch's copy uses several threads, which a CPU stage keeps for its steps
-                stored = (ctypes.c_char * tensor.nbytes).from_address(address)
-                tensor.view(-1).copy_(torch.frombuffer(stored, dtype=dtype))
-            else:
-                ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+            # By address, since torch warns of read-only arrays. Its copy, unlike numpy's, uses several threads.
+            stored = (ctypes.c_char * tensor.nbytes).from_address(fetched[parcel.content][parcel.index].ctypes.data)
+            tensor.view(-1).copy_(torch.frombuffer(stored, dtype=dtype))
         return tensor
 
     return _replace(value, Parcel, unwrap)

@@ -1,6 +1,7 @@
 """The step: schedule, run, sample, report."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -15,6 +16,7 @@ from omnistage.stages.llm.request import Request, Update
 from omnistage.stages.llm.sampler import sample
 from omnistage.stages.llm.scheduler import Scheduler, Span
 from omnistage.stages.llm.step import Deepstack
+from omnistage.stages.llm.threads import WIDEST_MODEL, ThreadChoice
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Engine:
         self._outputs = OutputProcessor(model, max_logits_len)
         self._overlap = model.device.type == "cuda" if overlap is None else overlap
         self._flight: _Flight | None = None
+        self._threads = ThreadChoice() if model.device.type == "cpu" and model.spec.hidden <= WIDEST_MODEL else None
 
     def add(self, request: Request) -> None:
         if self.model.decoder.marked:
@@ -61,7 +64,14 @@ class Engine:
             self._collect()
             return True
         spans = self.scheduler.schedule(active)
-        worked = bool(spans or self._flight)
+        worked, tokens = bool(spans or self._flight), (stop - start for _, start, stop in spans)
+        with self._threads.step(sum(tokens)) if self._threads and spans else nullcontext():
+            self._launch(spans)
+        if not self._overlap:
+            self._collect()
+        return worked
+
+    def _launch(self, spans: list[Span[Request]]) -> None:
         try:
             if spans:
                 self.model.forward(spans, *self._inputs(spans))
@@ -73,9 +83,6 @@ class Engine:
             for span in spans:
                 self.scheduler.reset(span.sequence)
             raise
-        if not self._overlap:
-            self._collect()
-        return worked
 
     def _inputs(self, spans: list[Span[Request]]) -> tuple[Tensor, Deepstack | None, Tensor]:
         """The input embeddings, the deepstack features and the ids."""
