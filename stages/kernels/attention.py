@@ -214,6 +214,7 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
             _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS)
     if len(pages.tiles):
         rows = max(16, min(TILE, TILE * 128 // block_dim))  # wider heads' sums would not fit in the registers
+        stages = min(stages, 2)  # so that a third program fits in shared memory
         _attend_tiles[(heads, len(pages.tiles) // 2, TILE // rows)](
             *inputs, out, pages.tiles, scale, *shape, rows, block_dim, block_keys, num_stages=stages
         )
