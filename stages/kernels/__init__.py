@@ -68,7 +68,7 @@ TRITON = Kernels(
     convolution.convolve_triton,
     packed_attention.attend_packed_flash,
 )
-CPU = replace(DEFINITIONS, attend=attention.attend_padded)
+CPU = replace(DEFINITIONS, attend=attention.attend_padded, draw=sampling.draw_by_race)
 
 
 def kernels_for(device: torch.device) -> Kernels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,30 @@ def draw(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
     Tokens that tie with the last one kept are kept too. `cut=False` promises that no row cuts anything.
     """
     temperature, top_k, top_p, uniform = settings.split(1, -1)
+    weights, best = _kept_weights(logits, temperature, top_k, top_p, cut)
+    running = weights.cumsum(-1)
+    # A parallel sum is not monotonic to the last bit, so a token with no weight is ruled out by name.
+    found, token = ((running > uniform * running[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
+    return torch.where(found & (temperature > 0), token, best)[:, 0]
+
+
+def draw_by_race(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
+    """The distribution of `draw`, on a CPU: each token waits a random time over its weight, and the first wins.
+
+    Rounding shifts a running sum by more than a rare token's width, but changes a race only in a dead heat.
+    """
+    temperature, top_k, top_p, uniform = settings.split(1, -1)
+    weights, best = _kept_weights(logits, temperature, top_k, top_p, cut)
+    generators = map(np.random.default_rng, uniform.view(torch.int32).tolist())
+    waits = torch.from_numpy(np.stack([each.standard_exponential(logits.shape[1], np.float32) for each in generators]))
+    token = (weights / waits.clamp_min(1e-30)).argmax(-1, keepdim=True)
+    return torch.where(temperature > 0, token, best)[:, 0]
+
+
+def _kept_weights(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, cut: bool
+) -> tuple[Tensor, Tensor]:
+    """Each token's weight, which is 0 if it is cut, and the best token."""
     logits = logits.float()
     peak, best = logits.max(-1, keepdim=True)
     weights = ((logits - peak) / temperature.clamp_min(1e-6)).exp()
@@ -27,10 +52,7 @@ def draw(logits: Tensor, settings: Tensor, cut: bool = True) -> Tensor:
         last_kept = (running < top_p * running[:, -1:]).sum(-1, keepdim=True)
         last_kept = torch.where(top_p < 1, last_kept, (ranked > 0).sum(-1, keepdim=True) - 1).clamp_min(0)
         weights = weights * (weights >= ranked.gather(1, last_kept))
-    running = weights.cumsum(-1)
-    # A parallel sum is not monotonic to the last bit, so a token with no weight is ruled out by name.
-    found, token = ((running > uniform * running[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
-    return torch.where(found & (temperature > 0), token, best)[:, 0]
+    return weights, best
 
 
 @jit

@@ -222,3 +222,14 @@ def test_draw_has_the_distribution_that_transformers_samples_from(temperature, t
     settings = torch.tensor([(temperature, top_k, top_p, (index + 0.5) / 4000) for index in range(4000)])
     shares = DEFINITIONS.draw(logits.expand(4000, -1), settings).bincount(minlength=50) / 4000
     assert (shares - scores.softmax(-1)[0]).abs().max() <= 1 / 4000 + 1e-6
+    raced, expected = CPU.draw(logits.expand(4000, -1), settings).bincount(minlength=50) / 4000, scores.softmax(-1)[0]
+    assert ((raced - expected).abs() <= 5 * (expected * (1 - expected) / 4000).sqrt() + (expected > 0) / 4000).all()
+
+
+def test_rounding_in_the_logits_does_not_change_a_seeded_draw_on_a_cpu():
+    logits = torch.linspace(2, -2, 50_000).expand(100, -1)
+    rounded = logits + torch.linspace(-1e-4, 1e-4, 50_000)
+    settings = torch.tensor([(1.5, 2**24, 1, index / 100) for index in range(100)])
+    drawn = CPU.draw(logits, settings, False).tolist()
+    assert len(set(drawn)) > 90
+    assert CPU.draw(rounded, settings, False).tolist() == drawn
