@@ -32,8 +32,8 @@ _CPU_REPLY, _CPU_STREAMS = 64, 8
 
 
 def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization: str | None = None) -> Report:
-    with _stand_in(shape, "qwen2.5-vl-7b.json", quantization) as (context, report):
-        with _checked_server(context, growth.LONGEST, {}, report, say) as (server, target):
+    with random_checkpoint(shape, "qwen2.5-vl-7b.json", quantization) as (context, report):
+        with checked_server(context, growth.LONGEST, {}, report, say) as (server, target):
             first = traffic.first_request_ratio(target, vl_body, "first_token_ms")
             ours = report.figures["omnistage"] = measure_vl(target, streams) | first
             say("Timing the text alone")
@@ -41,7 +41,7 @@ def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization:
             ours |= traffic.measure_vl_traffic(target, streams, served[1])
             ours |= growth.measure_growth(target, server, streams)
         say("Timing the text through Serve's proxy")
-        with serving(_deployment(context, growth.LONGEST) | {"server": {"replicas": 2}}) as server:
+        with serving(deployment_of(context, growth.LONGEST) | {"server": {"replicas": 2}}) as server:
             server.wait_until_healthy()
             proxied = Target(server.url, MODEL_NAME, say)
             traffic.text_tokens_per_s(proxied, streams)  # warms up
@@ -58,8 +58,8 @@ def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization:
 def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = None) -> Report:
     fewer_layers = {"thinker_config": {"text_config": {"num_hidden_layers": 4}}}  # so that float32 fits too
     with (
-        _stand_in(shape, "qwen3-omni-30b-a3b.json", quantization) as (context, report),
-        _checked_server(context, 2048, {} if shape else fewer_layers, report, say) as (_, target),
+        random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization) as (context, report),
+        checked_server(context, 2048, {} if shape else fewer_layers, report, say) as (_, target),
     ):
         first = traffic.first_request_ratio(target, omni_body, "first_audio_ms")
         ours = report.figures["omnistage"] = measure_conversation(target) | measure_omni(target, streams) | first
@@ -69,7 +69,7 @@ def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = 
 
 def video(shape: Path | None, say: Say) -> Report:
     """Pruning is a setting of the server, so two start side by side, and each is timed while the other idles."""
-    with _stand_in(shape, "qwen2.5-vl-7b.json") as (context, report), contextlib.ExitStack() as stack:
+    with random_checkpoint(shape, "qwen2.5-vl-7b.json") as (context, report), contextlib.ExitStack() as stack:
         thinker = {"max_model_len": 4096, "kv_cache_gb": 1}
         deployment = {"model": context.model, "load_format": "dummy", "stages": {"thinker": thinker}}
         servers = {rate: stack.enter_context(serving(deployment | {"video_pruning_rate": rate})) for rate in (0, 0.75)}
@@ -111,7 +111,7 @@ def cpu(baseline: bool, say: Say) -> Report:
 
 
 @contextlib.contextmanager
-def _stand_in(
+def random_checkpoint(
     shape: Path | None, real_shape: str, quantization: str | None = None
 ) -> Iterator[tuple[StageContext, Report]]:
     """A checkpoint of random weights, and a report to fill in."""
@@ -129,16 +129,16 @@ def _stand_in(
         yield replace(context, config=config), Report(setting, {}, [])
 
 
-def _deployment(context: StageContext, longest: int) -> dict[str, Any]:
+def deployment_of(context: StageContext, longest: int) -> dict[str, Any]:
     stages = {"thinker": {"max_model_len": longest, **context.config}}
     return {"model": context.model, "load_format": "dummy", "stages": stages}
 
 
 @contextlib.contextmanager
-def _checked_server(
+def checked_server(
     context: StageContext, longest: int, check_overrides: dict[str, Any], report: Report, say: Say
 ) -> Iterator[tuple[Server, Target]]:
-    with serving(_deployment(context, longest)) as server:
+    with serving(deployment_of(context, longest)) as server:
         say("Checking the logits against the PyTorch definitions, while the server starts")
         agreement = measure_agreement(replace(context, hf_overrides=check_overrides))
         say(f"Error against float32: ours {agreement.ours:.2e}, PyTorch's bfloat16 {agreement.pytorch:.2e}")
