@@ -79,7 +79,7 @@ TRITON = Kernels(
     packed_attention.attend_packed_flash,
     packed.pack,
 )
-CPU = replace(DEFINITIONS, attend=attention.attend_padded, draw=sampling.draw_by_race)
+CPU = replace(DEFINITIONS, attend=attention.attend_padded)
 
 
 def kernels_for(device: torch.device) -> Kernels:

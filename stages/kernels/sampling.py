@@ -2,52 +2,43 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.language import jit, power_of_two, tl
 
-_LARGEST_FUSED_VOCABULARY = 16384
+_BLOCK = 8192  # logits that a program holds at once
+_MOST_RANKED = 1024
 
 
 def draw(logits: Tensor, settings: Tensor, ranked: int | None = None) -> Tensor:
-    """One token a row. A row of `settings` is temperature, top-k, top-p and a uniform number in [0, 1).
+    """One token a row. A row of `settings` is temperature, top-k, top-p and a random number, which seeds its race.
 
-    The caller brings the randomness, so a row's token does not depend on its neighbours.
-    Tokens that tie with the last one kept are kept too.
+    Each token waits a random time over its weight, and the first wins. Rounding changes that only in a dead heat,
+    while it would shift a running sum by more than a rare token's width. A row does not depend on its neighbours.
     `ranked` promises that no row that draws has a top-k above it, or with 0 that none cuts anything.
     """
-    temperature, top_k, top_p, uniform = settings.split(1, -1)
-    weights, best = _kept_weights(logits, temperature, top_k, top_p, ranked)
-    running = weights.cumsum(-1)
-    # A parallel sum is not monotonic to the last bit, so a token with no weight is ruled out by name.
-    found, token = ((running > uniform * running[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
-    return torch.where(found & (temperature > 0), token, best)[:, 0]
+    temperature, top_k, top_p, seed = settings.split(1, -1)
+    weights = kept_weights(logits, temperature, top_k, top_p, ranked)
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    bits = _scrambled(_scrambled(seed.view(torch.int32).clone()) + tokens * 0x61C88647).bitwise_and_(0x7FFFFFFF)
+    waits = bits.float().add_(0.5).mul_(-(2.0**-31)).clamp_min_(2**-24 - 1).log1p_().neg_()
+    return torch.where(temperature > 0, weights.div_(waits), logits).argmax(-1)
 
 
-def draw_by_race(logits: Tensor, settings: Tensor, ranked: int | None = None) -> Tensor:
-    """The distribution of `draw`, on a CPU: each token waits a random time over its weight, and the first wins.
-
-    Rounding shifts a running sum by more than a rare token's width, but changes a race only in a dead heat.
-    """
-    temperature, top_k, top_p, uniform = settings.split(1, -1)
-    weights, best = _kept_weights(logits, temperature, top_k, top_p, ranked)
-    generators = map(np.random.default_rng, uniform.view(torch.int32).tolist())
-    waits = torch.from_numpy(np.stack([each.standard_exponential(logits.shape[1], np.float32) for each in generators]))
-    token = (weights / waits.clamp_min(1e-30)).argmax(-1, keepdim=True)
-    return torch.where(temperature > 0, token, best)[:, 0]
+def _scrambled(x: Tensor) -> Tensor:
+    """In place. The masks make the shifts unsigned."""
+    x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x7FEB352D)
+    x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).mul_(-0x7B935975)
+    return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
 
 
-def _kept_weights(
-    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, ranked: int | None
-) -> tuple[Tensor, Tensor]:
-    """Each token's weight, which is 0 if it is cut, and the best token."""
+def kept_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, ranked: int | None) -> Tensor:
+    """Each token's weight, which is 0 if it is cut. Tokens that tie with the last one kept are kept too."""
     logits = logits.float()
-    peak, best = logits.max(-1, keepdim=True)
-    weights = ((logits - peak) / temperature.clamp_min(1e-6)).exp()
+    weights = (logits - logits.amax(-1, keepdim=True)).div_(temperature.clamp_min(1e-6)).exp_()
     if ranked == 0:
-        return weights, best
+        return weights
     if ranked is not None and ranked < logits.shape[1]:  # a full sort costs far more
         top = weights.topk(ranked).values
         floor = top.gather(1, top_k.long().clamp(1, ranked) - 1)
@@ -60,46 +51,102 @@ def _kept_weights(
         running = top.cumsum(-1)
         last_kept = (running < top_p * running[:, -1:]).sum(-1, keepdim=True)
         floor = top.gather(1, torch.where(top_p < 1, last_kept, (top > 0).sum(-1, keepdim=True) - 1).clamp_min(0))
-    return weights * (weights >= floor), best
+    return weights * (weights >= floor)
 
 
 @jit
-def _floor_that_keeps(bits: tl.tensor, amounts: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The highest weight, as bits, such that the amounts at or above it reach `wanted`."""
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.uint32, bitcast=True)
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return (x ^ (x >> 16)).to(tl.int32, bitcast=True)
+
+
+@jit
+def _block_of(row: tl.tensor, start: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    at = start + tl.arange(0, BLOCK)
+    return tl.load(row + at, at < size, float("-inf")).to(tl.float32)
+
+
+@jit
+def _above(weight: tl.tensor, floor: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """`floor` is a weight's bits, which are in the same order as the weights."""
+    return tl.where(weight.to(tl.int32, bitcast=True) >= floor, 1.0 if COUNT else weight, 0.0)
+
+
+@jit
+def _amount_above(
+    first: tl.tensor, row: tl.tensor, size: tl.tensor, peak: tl.tensor, temperature: tl.tensor, floor: tl.tensor,
+    COUNT: tl.constexpr, WHOLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """How many of a row's weights reach the floor, or their sum. `first` is its first block's, and WHOLE if all."""
+    amounts = _above(first, floor, COUNT)
+    if not WHOLE:
+        for start in range(first.shape[0], size, first.shape[0]):
+            amounts += _above(tl.exp((_block_of(row, start, size, first.shape[0]) - peak) / temperature), floor, COUNT)
+    return tl.sum(amounts)
+
+
+@jit
+def _floor_that_keeps(
+    first: tl.tensor, row: tl.tensor, size: tl.tensor, peak: tl.tensor, temperature: tl.tensor, wanted: tl.tensor,
+    COUNT: tl.constexpr, WHOLE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The highest floor above which the amount reaches `wanted`."""
     floor = 0
     for bit in range(30):  # weights are at most 1.0, whose bits are below 2**30
         trial = floor | (1 << (29 - bit))
-        floor = tl.where(tl.sum(tl.where(bits >= trial, amounts, 0.0)) >= wanted, trial, floor)
+        floor = tl.where(
+            _amount_above(first, row, size, peak, temperature, trial, COUNT, WHOLE) >= wanted, trial, floor
+        )
     return floor
 
 
-@jit
+@jit(do_not_specialize=["ranked"])
 def _draw(
-    logits: tl.tensor, settings: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    row, token = tl.program_id(0), tl.arange(0, BLOCK)
-    logit = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, float("-inf")).to(tl.float32)
-    temperature, top_k = tl.load(settings + row * 4), tl.load(settings + row * 4 + 1)
-    top_p, uniform = tl.load(settings + row * 4 + 2), tl.load(settings + row * 4 + 3)
-    chosen = tl.minimum(tl.argmax(logit, 0), VOCABULARY - 1)
-    if temperature > 0:
-        weight = tl.exp((logit - tl.max(logit)) / tl.maximum(temperature, 1e-6))
-        bits = weight.to(tl.int32, bitcast=True)
-        if top_k < VOCABULARY:
-            weight = tl.where(bits >= _floor_that_keeps(bits, 1.0, top_k), weight, 0.0)
-        if top_p < 1:
-            wanted = tl.maximum(top_p * tl.sum(weight), 0.5)  # the best token alone weighs 1
-            weight = tl.where(bits >= _floor_that_keeps(bits, weight, wanted), weight, 0.0)
-        passed = (tl.cumsum(weight, 0) > uniform * tl.sum(weight)) & (weight > 0)
-        first = tl.min(tl.where(passed, token, BLOCK))
-        chosen = tl.where(first < BLOCK, first, chosen)
-    tl.store(out + row, chosen)
+    logits: tl.tensor, top: tl.tensor, settings: tl.tensor, out: tl.tensor, ranked: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, TOP_BLOCK: tl.constexpr, TOP_WHOLE: tl.constexpr,
+) -> None:  # fmt: skip
+    """`top` has each row's `ranked` best logits, in any order."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, top, settings = logits + row * VOCABULARY, top + row * ranked, settings + row * 4
+    draws, top_k, top_p = tl.load(settings) > 0, tl.load(settings + 1), tl.load(settings + 2)
+    temperature, key = tl.maximum(tl.load(settings), 1e-6), _scramble(tl.load(settings + 3))
+    best = _block_of(top, 0, ranked, TOP_BLOCK)
+    peaks = best
+    if not TOP_WHOLE:
+        for start in range(TOP_BLOCK, ranked, TOP_BLOCK):
+            peaks = tl.maximum(peaks, _block_of(top, start, ranked, TOP_BLOCK))
+    peak, floor = tl.max(peaks), 0
+    best = tl.exp((best - peak) / temperature)
+    if draws & (top_k < VOCABULARY):
+        floor = _floor_that_keeps(best, top, ranked, peak, temperature, top_k, True, TOP_WHOLE)
+    if draws & (top_p < 1):
+        first = tl.exp((_block_of(logits, 0, VOCABULARY, BLOCK) - peak) / temperature)
+        total = _amount_above(first, logits, VOCABULARY, peak, temperature, floor, False, VOCABULARY <= BLOCK)
+        wanted = tl.maximum(top_p * total, 0.5)  # the best token alone weighs 1
+        floor = tl.maximum(floor, _floor_that_keeps(best, top, ranked, peak, temperature, wanted, False, TOP_WHOLE))
+    speeds, winners = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, VOCABULARY, BLOCK):
+        token, logit = start + tl.arange(0, BLOCK), _block_of(logits, start, VOCABULARY, BLOCK)
+        u = ((_scramble(key + token * 0x61C88647) & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31
+        # The short waits are the ones that win, and 1 - u would round them away.
+        wait = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(tl.maximum(1 - u, 2.0**-24)))
+        speed = tl.where(draws, _above(tl.exp((logit - peak) / temperature), floor, False) / wait, logit)
+        winners = tl.where(speed > speeds, token, winners)
+        speeds = tl.maximum(speed, speeds)
+    tl.store(out + row, tl.min(tl.where(speeds == tl.max(speeds), winners, VOCABULARY - 1)))
 
 
 def draw_triton(logits: Tensor, settings: Tensor, ranked: int | None = None) -> Tensor:
-    rows, vocabulary = logits.shape
-    if vocabulary > _LARGEST_FUSED_VOCABULARY:
-        return draw(logits, settings, ranked)
-    out = logits.new_empty(rows, dtype=torch.int64)
-    _draw[(rows,)](logits.contiguous(), settings.contiguous(), out, vocabulary, power_of_two(vocabulary))
+    (rows, vocabulary), logits = logits.shape, logits.contiguous()
+    top, block = logits, min(_BLOCK, power_of_two(vocabulary))
+    top_block = block
+    if vocabulary > block and ranked and ranked <= _MOST_RANKED:
+        top, top_block = logits.topk(ranked, sorted=False).values, _MOST_RANKED
+    out, count = logits.new_empty(rows, dtype=torch.int64), top.shape[1]
+    _draw[(rows,)](
+        logits, top, settings.contiguous(), out, count, vocabulary, block, top_block, count <= top_block,
+        num_warps=16 if block == _BLOCK else 4,
+    )  # fmt: skip
     return out

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,12 @@ from omnistage.stages.llm.scheduler import Span
 
 
 class Logprobs(NamedTuple):
-    tokens: Tensor  # [rows]
-    chosen: Tensor  # [rows]
-    top: Tensor  # [rows, alternatives]
-    top_tokens: Tensor
+    """Arrays, since each slice of a tensor would hand the interpreter to another thread."""
+
+    tokens: np.ndarray  # [rows]
+    chosen: np.ndarray  # [rows]
+    top: np.ndarray  # [rows, alternatives]
+    top_tokens: np.ndarray
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -43,8 +46,8 @@ class Sampled:
     scored: Mapping[int, int]  # for each row whose logprobs are wanted, how many alternatives
 
     @cached_property
-    def embeds(self) -> Tensor:
-        return to_host(self.model.embed(self.tokens))
+    def embeds(self) -> tuple[Tensor, ...]:
+        return to_host(self.model.embed(self.tokens)).split(1)
 
     def logprobs(self, row: int, top: int) -> Logprobs:
         places, (tokens, chosen, best, best_tokens) = self._all_logprobs
@@ -61,7 +64,8 @@ class Sampled:
 def _score(logits: Tensor, targets: Tensor, top: int) -> Logprobs:
     logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
-    return Logprobs(*map(to_host, (targets, chosen, *logprobs.topk(min(top, logits.shape[1])))))
+    best = logits.topk(min(top, logits.shape[1])).indices  # 16-bit logits rank in half the passes
+    return Logprobs(*(to_host(part).numpy() for part in (targets, chosen, logprobs.gather(1, best), best)))
 
 
 class OutputProcessor:
@@ -85,7 +89,7 @@ class OutputProcessor:
             if known := range(positions.start, min(positions.stop, span.stop)):
                 yield want.kind, to_host(self._prompt_embeds(request, known))
             if sampled and positions.stop > span.stop:
-                yield want.kind, sampled[0].embeds[sampled[1], None]
+                yield want.kind, sampled[0].embeds[sampled[1]]
         elif sampled and positions.start == span.stop - 1:
             step, row = sampled
             if want.kind == "logprobs":

@@ -4,9 +4,11 @@ import hashlib
 import math
 import secrets
 import struct
+from array import array
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +39,21 @@ def pick_seed(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else seed
 
 
+class _Amounts:
+    """A number for each of some tokens, as arrays that a step can join without a loop over the tokens."""
+
+    def __init__(self, by_token: Mapping[int, float]) -> None:
+        self.tokens, self.amounts = array("q", by_token), array("f", by_token.values())
+        self._places = dict(zip(by_token, range(len(by_token))))
+
+    def __setitem__(self, token: int, amount: float) -> None:
+        if (place := self._places.setdefault(token, len(self.tokens))) < len(self.tokens):
+            self.amounts[place] = amount
+        else:
+            self.tokens.append(token)
+            self.amounts.append(amount)
+
+
 @dataclass
 class Policy:
     """How one sequence picks its tokens."""
@@ -61,6 +78,10 @@ class Policy:
         self.steps += 1
         self.counts[token] += 1
         self.seen.add(token)
+        if self.repetition_penalty != 1:
+            self.repeats[token] = self.repetition_penalty
+        if self.presence_penalty or self.frequency_penalty:
+            self._penalties[token] = self._penalty(token)
         if self.constraint:
             self.constraint.accept(token)
 
@@ -72,19 +93,33 @@ class Policy:
     def settings(self, uniform: float) -> tuple[float, float, float, float]:
         return self.temperature, self.top_k if self.top_k > 0 else _NO_TOP_K, self.top_p, uniform
 
-    def offsets(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Tokens, and what is added to their logits. A token may be in both pairs."""
-        bias = {**self.bias, **dict.fromkeys(self.end_tokens, _BARRED)} if self.steps < self.min_tokens else self.bias
-        pairs = [_arrays(bias)] if bias else []
-        if self.counts and (self.presence_penalty or self.frequency_penalty):
-            tokens, counts = _arrays(self.counts)
-            pairs.append((tokens, -self.presence_penalty - self.frequency_penalty * counts))
-        return pairs
+    def offsets(self) -> list[_Amounts]:
+        """What is added to the logits. A token may be in several."""
+        found = [self._bias] if self.bias else []
+        if self.steps < self.min_tokens:
+            found.append(self._barred)
+        if self.presence_penalty or self.frequency_penalty:
+            found.append(self._penalties)
+        return found
 
+    @cached_property
+    def repeats(self) -> _Amounts:
+        return _Amounts(dict.fromkeys(self.seen, self.repetition_penalty))
 
-def _arrays(by_token: Mapping[int, float]) -> tuple[np.ndarray, np.ndarray]:
-    count = len(by_token)
-    return np.fromiter(by_token, np.int64, count), np.fromiter(by_token.values(), np.float64, count)
+    @cached_property
+    def _bias(self) -> _Amounts:
+        return _Amounts(self.bias)
+
+    @cached_property
+    def _barred(self) -> _Amounts:
+        return _Amounts(dict.fromkeys(self.end_tokens, _BARRED))
+
+    @cached_property
+    def _penalties(self) -> _Amounts:
+        return _Amounts({token: self._penalty(token) for token in self.counts})
+
+    def _penalty(self, token: int) -> float:
+        return -self.presence_penalty - self.frequency_penalty * self.counts[token]
 
 
 def sample(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> Tensor:
@@ -109,33 +144,30 @@ def _above_min_p(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
 
 def _adjusted(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
     device, width = logits.device, logits.shape[1]
-    adjusting = [
-        (row, p)
-        for row, p in enumerate(policies)
-        if p.repetition_penalty != 1
-        or p.presence_penalty
-        or p.frequency_penalty
-        or p.bias
-        or p.constraint
-        or p.steps < p.min_tokens
-    ]
-    repeats = [(row, p) for row, p in adjusting if p.repetition_penalty != 1 and p.seen]
-    offsets = [(tokens + row * width, amounts) for row, p in adjusting for tokens, amounts in p.offsets()]
-    masks = {row: policy.constraint.allowed() for row, policy in adjusting if policy.constraint}
+    repeats = [(row, p.repeats) for row, p in enumerate(policies) if p.repetition_penalty != 1 and p.seen]
+    offsets = [(row, own) for row, p in enumerate(policies) for own in p.offsets() if own.tokens]
+    masks = {row: p.constraint.allowed() for row, p in enumerate(policies) if p.constraint}
     if not (repeats or offsets or masks):
         return logits
     logits = logits.to(torch.float32, copy=True)
     flat = logits.view(-1)
     if repeats:
-        at = upload(np.concatenate([np.fromiter(p.seen, np.int64) + row * width for row, p in repeats]), device)
-        penalties = np.repeat([p.repetition_penalty for _, p in repeats], [len(p.seen) for _, p in repeats])
-        values, penalty = flat[at], upload(penalties, device, torch.float32)
+        at, penalty = _joined(repeats, logits)
+        values = flat[at]
         flat[at] = torch.where(values < 0, values * penalty, values / penalty)
     if offsets:
-        places, amounts = map(np.concatenate, zip(*offsets))
-        flat.index_add_(0, upload(places, device), upload(amounts, device, torch.float32))
+        flat.index_add_(0, *_joined(offsets, logits))
     if masks:
-        rows, packed = upload(list(masks), device), upload(np.stack(list(masks.values())), device, torch.uint8)
-        bits = (packed[:, :, None] >> torch.arange(8, device=device, dtype=torch.uint8)) & 1
-        logits[rows] = logits[rows].masked_fill(bits.flatten(1)[:, :width] == 0, -torch.inf)
+        barred = np.zeros((len(logits), len(next(iter(masks.values())))), np.uint8)
+        barred[list(masks)] = ~np.stack(list(masks.values()))
+        bits = upload(barred, device, torch.uint8)[:, :, None] & upload([1 << n for n in range(8)], device, torch.uint8)
+        logits.masked_fill_(bits.flatten(1)[:, :width] > 0, -torch.inf)
     return logits
+
+
+def _joined(by_row: list[tuple[int, _Amounts]], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Places in the flattened logits, and their amounts."""
+    starts = np.repeat([row * logits.shape[1] for row, _ in by_row], [len(own.tokens) for _, own in by_row])
+    tokens = np.frombuffer(b"".join(own.tokens for _, own in by_row), np.int64)
+    amounts = np.frombuffer(bytearray().join(own.amounts for _, own in by_row), np.float32)
+    return upload(starts + tokens, logits.device), upload(amounts, logits.device, torch.float32)

@@ -45,7 +45,7 @@ def guesser(truth, rng):
 
 def rows(updates, kind):
     found = [own for update in updates for name, own in update.rows if name == kind]
-    return torch.cat([own.chosen if isinstance(own, Logprobs) else own for own in found])
+    return torch.cat([torch.from_numpy(own.chosen) if isinstance(own, Logprobs) else own for own in found])
 
 
 def some_prompts():
