@@ -21,6 +21,7 @@ from omnistage.stages.tensorrt.settings import BackendSettings
 from omnistage.stages.torch_internals import copy_each
 
 _STREAMS_FOR_CHUNK = (16, 96)  # past these, a first chunk is of the next size
+_STREAMS_FOR_ONE_FRAME = 4  # up to these a first chunk is one frame, if all of that is sound
 _MARGIN_S = 0.4  # a player with more than this left waits for a chunk of the largest size
 _FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left
 
@@ -33,6 +34,7 @@ class Code2WavSettings(BackendSettings):
 class _Stream:
     state: Tensor
     decoded: int = 0
+    primed: int = 0  # frames that the state had heard before the first
     dry_at: float = 0  # when a player that started at the first chunk will run out
 
 
@@ -51,26 +53,29 @@ class Code2WavRunner(Runner):
 
     @torch.inference_mode()
     def __init__(self, context: StageContext) -> None:
-        checkpoint = Checkpoint(context, "qwen3_omni_moe")
-        self._device, settings = checkpoint.device, Code2WavSettings.model_validate(context.config)
-        model: Code2Wav | EngineCode2Wav
-        if settings.backend == "torch":
-            weights = checkpoint.weights.under("code2wav.")
-            model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
-            checkpoint.refuse_unread("code2wav.")
-        else:
-            model = EngineCode2Wav(context)
-        self._model = model
+        self._device, settings = torch.device(context.device), Code2WavSettings.model_validate(context.config)
+        self._model = model = self._load(context, settings)
         most = min(context.max_batch, STEP_FRAMES // CHUNK_FRAMES[0])
         self._codes = torch.zeros(most, CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
-        self._states = torch.zeros(most, model.state_size, dtype=checkpoint.dtype, device=self._device)
+        self._states = torch.zeros(most, model.state_size, dtype=getattr(torch, context.dtype), device=self._device)
         self._graphs: dict[int, Graphs[Tensor]] = {}
         if context.device == "cuda" and settings.cuda_graphs and settings.backend == "torch":
             for frames in CHUNK_FRAMES:
                 largest = min(most, STEP_FRAMES // frames)
                 sizes = [size for size in (1, 2, 4, 8, 16, 32) if size < largest] + [largest]
                 self._graphs[frames] = Graphs(functools.partial(self._decode, frames), sizes)
+            if not model.missing_samples:
+                self._graphs[1] = Graphs(functools.partial(self._decode, 1), [min(most, _STREAMS_FOR_ONE_FRAME)])
+
+    def _load(self, context: StageContext, settings: Code2WavSettings) -> Code2Wav:
+        checkpoint = Checkpoint(context, "qwen3_omni_moe")
+        if settings.backend != "torch":
+            return EngineCode2Wav(context)
+        weights = checkpoint.weights.under("code2wav.")
+        model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
+        checkpoint.refuse_unread("code2wav.")
+        return model
 
     @torch.inference_mode()
     def open(self, job: Job) -> None:
@@ -81,6 +86,8 @@ class Code2WavRunner(Runner):
         """Decodes one chunk of the stream whose player runs dry first, and of others with chunks as long."""
         # The more streams there are, the more a frame's arrival varies, and so the more a player must start with.
         first = CHUNK_FRAMES[bisect.bisect_left(_STREAMS_FOR_CHUNK, len(jobs))]
+        if len(jobs) <= _STREAMS_FOR_ONE_FRAME and not self._model.missing_samples:
+            first = 1
         soon, ready = time.monotonic() + _MARGIN_S, dict[Job, int]()
         for job in jobs:
             codes, stream = job.inputs["codes"], job.state
@@ -89,8 +96,8 @@ class Code2WavRunner(Runner):
             if codes.ended and not waiting:
                 job.finish()
             elif waiting >= wanted or codes.ended:
-                most = waiting if stream.decoded else first
-                ready[job] = max(frames for frames in CHUNK_FRAMES if frames <= max(most, CHUNK_FRAMES[0]))
+                most = max(waiting, CHUNK_FRAMES[0])
+                ready[job] = max(frames for frames in CHUNK_FRAMES if frames <= most) if stream.decoded else first
         if ready:
             turns = sorted(ready, key=lambda job: job.state.dry_at)
             frames = ready[turns[0]]
@@ -104,7 +111,7 @@ class Code2WavRunner(Runner):
         for row, own in zip(codes, new):
             row[: len(own)] = own
         self._codes[:count, :frames] = upload(codes, self._device)
-        self._starts[:count] = upload([stream.decoded for stream in streams], self._device)
+        self._starts[:count] = upload([stream.primed + stream.decoded for stream in streams], self._device)
         torch.stack([stream.state for stream in streams], out=self._states[:count])
         graphs = self._graphs.get(frames)
         size = graphs and graphs.size_for(count)

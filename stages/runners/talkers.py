@@ -1,6 +1,7 @@
 """`qwen3_omni.talker` and `qwen2_5_omni.talker`: the thinker's rows in, frames of codes out."""
 
 import functools
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from omnistage.stages.llm.sampler import Policy, pick_seed
 from omnistage.stages.options import TalkerSampling, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext, Stream
 from omnistage.stages.speech.engine import Speech, SpeechEngine
-from omnistage.stages.speech.talker import Talker
+from omnistage.stages.speech.talker import CodecTalker, Opening, Talker
 
 _OPENINGS_PER_STEP = 9
 
@@ -59,22 +60,15 @@ def _load(context: StageContext, model_type: str | None = None) -> Talker:
     return talker
 
 
-class _TalkerRunner(Runner):
-    model_type: ClassVar[str]
+class SpeechRunner(Runner):
+    """Runs a talker's speeches. A job's state has its `sampling`, and its `speech` once that has begun."""
 
-    @torch.inference_mode()
-    def __init__(self, context: StageContext) -> None:
-        self._talker = _load(context, self.model_type)
-        self.engine = SpeechEngine(self._talker)
-        self.declaration = replace(self.declaration, voices=self._talker.voices)
+    _talker: CodecTalker
+    engine: SpeechEngine
 
-    def open(self, job: Job) -> None:
-        for name in ("speaker_codes", "ref_audio"):
-            if job.value(name):
-                raise InputError(f"{name} is given, but this talker cannot clone a voice")
-        length = len(job.value("prompt_ids").ids)
-        embeds, hidden = (_Rows(job.inputs[name], length) for name in ("embeds", "hidden"))
-        job.state = _Turn(parse_options(TalkerSampling, job.value("sampling")), embeds, hidden)
+    @abstractmethod
+    def _listen(self, job: Job) -> None:
+        """Begins the job's speech when it can, and gives it the text that has come."""
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool:
@@ -102,10 +96,55 @@ class _TalkerRunner(Runner):
         if not ended:
             job.emit("codes", frame)
         if ended or frames >= sampling.max_audio_length:
-            job.finish()
+            self._conclude(job)
         elif speech.prompt_length + frames > (longest := self._talker.model.max_length):
             job.fail(StageError(f"the speech passed the talker's {longest} positions"))
-        speech.closed = job.ending is not None
+        speech.closed |= job.ending is not None
+
+    def _conclude(self, job: Job) -> None:
+        job.finish()
+
+    def _start(self, job: Job, opening: Opening) -> Speech:
+        talker, sampling = self._talker, job.state.sampling
+        if len(opening.inputs) >= talker.model.max_length:
+            raise PromptTooLongError(
+                f"the prompt passes the talker's max_model_len, which is {talker.model.max_length}"
+            )
+        seed = pick_seed(sampling.seed)
+        policy = Policy(
+            talker.temperature if sampling.talker_temperature is None else sampling.talker_temperature,
+            talker.top_k if sampling.talker_top_k is None else sampling.talker_top_k,
+            talker.top_p if sampling.talker_top_p is None else sampling.talker_top_p,
+            seed + 2**64,  # no other stage's draws may repeat the thinker's
+            repetition_penalty=sampling.repetition_penalty,
+            min_tokens=sampling.min_audio_length,
+            end_tokens=talker.end_codes,
+            seen=opening.seen,
+        )
+        predictor_policy = Policy(sampling.cp_temperature, sampling.cp_top_k, sampling.cp_top_p, seed + 2**65)
+        speech = Speech(opening, policy, predictor_policy, functools.partial(self._say, job))
+        speech.priority, speech.cache_salt = job.priority, job.cache_salt
+        self.engine.add(speech)
+        return speech
+
+
+class _TalkerRunner(SpeechRunner):
+    model_type: ClassVar[str]
+    _talker: Talker
+
+    @torch.inference_mode()
+    def __init__(self, context: StageContext) -> None:
+        self._talker = _load(context, self.model_type)
+        self.engine = SpeechEngine(self._talker)
+        self.declaration = replace(self.declaration, voices=self._talker.voices)
+
+    def open(self, job: Job) -> None:
+        for name in ("speaker_codes", "ref_audio"):
+            if job.value(name):
+                raise InputError(f"{name} is given, but this talker cannot clone a voice")
+        length = len(job.value("prompt_ids").ids)
+        embeds, hidden = (_Rows(job.inputs[name], length) for name in ("embeds", "hidden"))
+        job.state = _Turn(parse_options(TalkerSampling, job.value("sampling")), embeds, hidden)
 
     def _listen(self, job: Job) -> None:
         turn: _Turn = job.state
@@ -136,35 +175,14 @@ class _TalkerRunner(Runner):
         return embeds[0] if embeds and (not self._talker.adds_hidden or turn.hidden.stream.ended) else None
 
     def _begin(self, job: Job, first_row: Tensor) -> Speech:
-        talker, turn, sampling = self._talker, job.state, job.state.sampling
+        talker, turn = self._talker, job.state
         # They arrive pinned. Joining or picking a long prompt's rows on the host would copy megabytes several times.
         device, dtype = talker.model.device, talker.model.dtype
         embeds, hidden = (
             torch.cat([upload(chunk, device, dtype) for chunk in rows.prompt]) for rows in (turn.embeds, turn.hidden)
         )
-        opening = talker.opening(
-            job.value("prompt_ids"), embeds, hidden, first_row, job.value("voice", talker.voices[0])
-        )
-        if len(opening.inputs) >= talker.model.max_length:
-            raise PromptTooLongError(
-                f"the prompt passes the talker's max_model_len, which is {talker.model.max_length}"
-            )
-        seed = pick_seed(sampling.seed)
-        policy = Policy(
-            talker.temperature if sampling.talker_temperature is None else sampling.talker_temperature,
-            talker.top_k if sampling.talker_top_k is None else sampling.talker_top_k,
-            talker.top_p if sampling.talker_top_p is None else sampling.talker_top_p,
-            seed + 2**64,  # no other stage's draws may repeat the thinker's
-            repetition_penalty=sampling.repetition_penalty,
-            min_tokens=sampling.min_audio_length,
-            end_tokens=talker.end_codes,
-            seen=opening.seen,
-        )
-        predictor_policy = Policy(sampling.cp_temperature, sampling.cp_top_k, sampling.cp_top_p, seed + 2**65)
-        speech = Speech(opening, policy, predictor_policy, functools.partial(self._say, job))
-        speech.priority, speech.cache_salt = job.priority, job.cache_salt
-        self.engine.add(speech)
-        return speech
+        voice = job.value("voice", talker.voices[0])
+        return self._start(job, talker.opening(job.value("prompt_ids"), embeds, hidden, first_row, voice))
 
 
 def _declare(name: str, predictor: bool) -> Declaration:

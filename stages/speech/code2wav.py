@@ -1,6 +1,6 @@
-"""Qwen3-Omni's vocoder as a stream. Each layer carries its last inputs, so no context is computed twice.
+"""Qwen3's vocoders as streams. Each layer carries its last inputs, so no context is computed twice.
 
-Tensors are [streams, time, channels]. Each transposed convolution lacks its very first block of
+Tensors are [streams, time, channels]. In Qwen3-Omni each transposed convolution lacks its very first block of
 samples. Those are computed all the same and zeroed, so that new and old streams share a batch.
 """
 
@@ -20,7 +20,7 @@ CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
 STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
 
-class _Parts:
+class Parts:
     """Builds the layers, giving each its part of a stream's state, which is one flat row."""
 
     def __init__(self, kernels: Kernels) -> None:
@@ -54,7 +54,7 @@ def _after_history(x: Tensor, state: Tensor, part: slice) -> Tensor:
 
 
 class _Convolution:
-    def __init__(self, weight: Tensor, bias: Tensor, dilation: int, parts: _Parts) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, dilation: int, parts: Parts) -> None:
         self._weight, self._bias, self._dilation, self._kernels = weight.contiguous(), bias, dilation, parts.kernels
         self._history = parts.history((weight.shape[1] - 1) * dilation, weight.shape[2])
 
@@ -64,14 +64,18 @@ class _Convolution:
         return self._kernels.convolve(_after_history(x, state, self._history), self._weight, self._bias, self._dilation)
 
 
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 class _TransformerLayer:
-    def __init__(self, config: Any, weights: Weights, parts: _Parts) -> None:
+    def __init__(self, config: Any, weights: Weights, parts: Parts) -> None:
         hidden, inner, self._heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-        self._dim, self._eps, self._kernels = hidden // self._heads, config.rms_norm_eps, parts.kernels
+        self._dim, self._eps, self._kernels = _head_dim(config), config.rms_norm_eps, parts.kernels
         kv = config.num_key_value_heads * self._dim
-        widths = {"q": hidden, "k": kv, "v": kv}
+        widths = {"q": self._heads * self._dim, "k": kv, "v": kv}
         self._qkv = torch.cat([weights.read(f"self_attn.{n}_proj.weight", (w, hidden)) for n, w in widths.items()])
-        self._out = weights.read("self_attn.o_proj.weight", (hidden, hidden))
+        self._out = weights.read("self_attn.o_proj.weight", (hidden, widths["q"]))
         self._gate_up = torch.cat([weights.read(f"mlp.{n}_proj.weight", (inner, hidden)) for n in ("gate", "up")])
         self._down = weights.read("mlp.down_proj.weight", (hidden, inner))
         self._norms = [weights.read(f"{name}_layernorm.weight", (hidden,)) for name in ("input", "post_attention")]
@@ -90,7 +94,7 @@ class _TransformerLayer:
         keys, values = recent.unflatten(2, (2, -1, self._dim)).permute(2, 0, 3, 1, 4)
         queries = heads[:, :, : self._heads].transpose(1, 2)
         seen = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=self._heads != self._kv_heads)
-        x = x.addcmul(F.linear(seen.transpose(1, 2).reshape(x.shape), self._out), self._scales[0])
+        x = x.addcmul(F.linear(seen.transpose(1, 2).flatten(2).flatten(0, 1), self._out), self._scales[0])
         inner = self._kernels.gated_silu(F.linear(self._norm(x, 1), self._gate_up))
         return x.addcmul(F.linear(inner, self._down), self._scales[1])
 
@@ -101,7 +105,7 @@ class _TransformerLayer:
 class _Upsampler:
     """A transposed convolution and a ConvNeXt block."""
 
-    def __init__(self, weights: Weights, width: int, rate: int, parts: _Parts) -> None:
+    def __init__(self, weights: Weights, width: int, rate: int, parts: Parts) -> None:
         self._stretch = parts.transposed(weights.under("0."), width, width, rate, 1)
         block = weights.under("1.")
         self._depthwise = block.read("dwconv.conv.weight", (width, 1, 7)), block.read("dwconv.conv.bias", (width,))
@@ -120,7 +124,7 @@ class _Upsampler:
 
 
 class _Block:
-    def __init__(self, weights: Weights, wide: int, rate: int, parts: _Parts) -> None:
+    def __init__(self, weights: Weights, wide: int, rate: int, parts: Parts) -> None:
         self.rate, self._width = rate, wide // 2
         self._snake = parts.snake(weights.under("0."), wide)
         self._stretch = parts.transposed(weights.under("1."), wide, self._width, rate, 2)
@@ -144,23 +148,27 @@ class _Block:
 
 
 class Code2Wav:
+    """Qwen3-Omni's. Another may differ in what stands on each side of the transformer."""
+
+    missing_blocks = 1  # at the start of each transposed convolution
+
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         if config.attention_bias or config.rope_parameters["rope_type"] != "default":
             raise ConfigError("a code2wav with attention_bias or scaled RoPE is not supported")
-        hidden, wide, parts = config.hidden_size, config.decoder_dim, _Parts(kernels)
+        hidden, wide, parts = config.hidden_size, config.decoder_dim, Parts(kernels)
         self.groups, self._window, self._eps = config.num_quantizers, config.sliding_window, config.rms_norm_eps
         self._kernels, device = kernels, weights.device
-        self._embedding = weights.read("code_embedding.weight", (config.codebook_size * self.groups, hidden))
+        latent = self._read_ends(config, weights, parts)
         self._offsets = torch.arange(self.groups, device=device) * config.codebook_size
-        dim = hidden // config.num_attention_heads
+        dim = _head_dim(config)
         half = 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2, device=device) / dim)
         self._frequencies = torch.cat([-half, half])  # the sign makes the sine rotate a rolled head
         layers = (weights.under(f"pre_transformer.layers.{i}.") for i in range(config.num_hidden_layers))
         self._layers = [_TransformerLayer(config, layer, parts) for layer in layers]
         self._norm = weights.read("pre_transformer.norm.weight", (hidden,))
         ratios, rates = config.upsampling_ratios, config.upsample_rates
-        self._upsamplers = [_Upsampler(weights.under(f"upsample.{i}."), hidden, r, parts) for i, r in enumerate(ratios)]
-        self._first = parts.causal(weights.under("decoder.0."), (wide, hidden, 7))
+        self._upsamplers = [_Upsampler(weights.under(f"upsample.{i}."), latent, r, parts) for i, r in enumerate(ratios)]
+        self._first = parts.causal(weights.under("decoder.0."), (wide, latent, 7))
         self._blocks = [
             _Block(weights.under(f"decoder.{i + 1}.block."), wide >> i, rate, parts) for i, rate in enumerate(rates)
         ]
@@ -169,7 +177,19 @@ class Code2Wav:
         self._last = parts.causal(weights.under(f"decoder.{len(rates) + 2}."), (1, narrow, 7))
         self.state_size = parts.state_size
         self.frame_samples = math.prod([*ratios, *rates])
-        self.missing_samples = sum(math.prod(rates[index:]) for index in range(len(rates)))
+        self.missing_samples = self.missing_blocks * sum(math.prod(rates[index:]) for index in range(len(rates)))
+
+    def _read_ends(self, config: Any, weights: Weights, parts: Parts) -> int:
+        """Reads what `_enter` and `_leave` need, and gives the width that leaves."""
+        shape = config.codebook_size * self.groups, config.hidden_size
+        self._embedding = weights.read("code_embedding.weight", shape)
+        return config.hidden_size
+
+    def _enter(self, embeds: Tensor, state: Tensor) -> Tensor:
+        return embeds.mean(2)
+
+    def _leave(self, x: Tensor) -> Tensor:
+        return x
 
     def decode(self, codes: Tensor, starts: Tensor, state: Tensor) -> Tensor:
         """Samples for codes [streams, frames, groups] that follow `starts` frames. Updates `state`.
@@ -177,7 +197,7 @@ class Code2Wav:
         A stream's first `missing_samples` are not sound, and the caller drops them.
         """
         streams, frames, _ = codes.shape
-        x = F.embedding(codes + self._offsets, self._embedding).mean(2).flatten(0, 1)
+        x = self._enter(F.embedding(codes + self._offsets, self._embedding), state).flatten(0, 1)
         key = starts[:, None] + torch.arange(1 - self._window, frames, device=x.device)
         query = key[:, -frames:, None]
         hidden_keys = (key[:, None] < 0) | (key[:, None] > query) | (key[:, None] <= query - self._window)
@@ -186,12 +206,12 @@ class Code2Wav:
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self._layers:
             x = layer(x, state, cos, sin, mask)
-        x = self._kernels.add_norm(x, None, self._norm, self._eps)[0].view(streams, frames, -1)
+        x = self._leave(self._kernels.add_norm(x, None, self._norm, self._eps)[0]).view(streams, frames, -1)
         for upsampler in self._upsamplers:
             x = upsampler(x, state)
         x, missing = self._first(x, state), 0
         for block in self._blocks:
-            missing = (missing + 1) * block.rate
+            missing = (missing + self.missing_blocks) * block.rate
             silent = missing - starts * (x.shape[1] // frames * block.rate)
             x = block(x, state, silent)
         return self._last(self._last_snake(x, silent), state)[:, :, 0].float().clamp(-1, 1)

@@ -1,4 +1,4 @@
-"""The step loop for a talker: the thinker's rows in, frames of codes out."""
+"""The step loop for a talker: rows of text in, frames of codes out."""
 
 from collections import deque
 from collections.abc import Callable, Collection
@@ -11,7 +11,7 @@ from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.loop import Flight, StepLoop, take_off
 from omnistage.stages.llm.sampler import Policy, sample
 from omnistage.stages.llm.scheduler import Scheduler, Sequence, Span
-from omnistage.stages.speech.talker import Opening, Talker
+from omnistage.stages.speech.talker import CodecTalker, Opening
 
 
 class Speech(Sequence):
@@ -37,7 +37,7 @@ class Speech(Sequence):
 class SpeechEngine(StepLoop[Speech, list[Speech]]):
     """A step gives a speech one frame, whose embedding stays on the device for the next."""
 
-    def __init__(self, talker: Talker) -> None:
+    def __init__(self, talker: CodecTalker) -> None:
         super().__init__(talker.model, Scheduler(talker.model.pool, talker.model.max_step_tokens))
         self.talker = talker
 

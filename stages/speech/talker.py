@@ -37,23 +37,18 @@ def identities_of(prompt: PromptIds, sources: np.ndarray) -> list[int]:
     return identities
 
 
-class Talker(ABC):
-    """Text rows are as wide as the thinker. They arrive on the host, one for each reply token."""
+class CodecTalker(ABC):
+    """Each frame takes one row of text, which is on the host."""
 
     temperature: ClassVar[float]
     top_k: ClassVar[int]
     top_p: ClassVar[float]
-    adds_hidden: ClassVar[bool] = False  # a text row is the token's embedding plus its hidden state
 
     model: Model
     voices: tuple[str, ...]
     end_codes: tuple[int, ...]
     forbidden: Tensor  # added to the logits
-    end_row: Tensor  # follows the last text row
-    pad_row: Tensor  # follows that, for ever
-
-    @abstractmethod
-    def opening(self, prompt: PromptIds, embeds: Tensor, hidden: Tensor, first_row: Tensor, voice: str) -> Opening: ...
+    pad_row: Tensor  # follows the text, for ever
 
     @abstractmethod
     def frames(self, rows: Sequence[int], first_codes: Tensor, policies: Sequence[Policy]) -> tuple[Tensor, Tensor]:
@@ -65,6 +60,16 @@ class Talker(ABC):
     def forbid(self, codes: Sequence[int]) -> None:
         self.forbidden = torch.zeros(self.model.spec.vocabulary, device=self.model.device)
         self.forbidden[[code for code in codes if code not in self.end_codes]] = -torch.inf
+
+
+class Talker(CodecTalker):
+    """An Omni model's. Its text rows are the thinker's, one for each reply token."""
+
+    adds_hidden: ClassVar[bool] = False  # a text row is the token's embedding plus its hidden state
+    end_row: Tensor  # follows the last of them
+
+    @abstractmethod
+    def opening(self, prompt: PromptIds, embeds: Tensor, hidden: Tensor, first_row: Tensor, voice: str) -> Opening: ...
 
 
 def thinker_rows(checkpoint: Checkpoint, tokens: Sequence[int]) -> list[Tensor]:
