@@ -7,7 +7,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import blocks, jit, tl
+from omnistage.stages.kernels.language import await_inputs, blocks, early_start, jit, tl
 
 Activation = Literal["silu", "gelu_pytorch_tanh", "relu2"]
 
@@ -38,8 +38,9 @@ def curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @jit
 def _activate(
     source: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -54,5 +55,5 @@ def activate_triton(x: Tensor, activation: Activation) -> Tensor:
     gated = is_gated(activation)
     rows, width = len(x), x.shape[1] // (1 + gated)
     out = x.new_empty(rows, width)
-    _activate[(rows, blocks(width, 1024))](x, out, width, 1024, activation, gated)
+    _activate[(rows, blocks(width, 1024))](x, out, width, 1024, activation, gated, **early_start(x.device))
     return out

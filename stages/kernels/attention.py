@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omnistage.stages.kernels.language import LOG2_E, jit, power_of_two, tl
+from omnistage.stages.kernels.language import LOG2_E, await_inputs, early_start, jit, power_of_two, tl
 
 PAGE = 16  # tokens in a KV block
 TILE = 64  # queries that one program of the prefill kernel serves
@@ -139,21 +139,22 @@ def _attend_singles(
     table_starts: tl.tensor, tables: tl.tensor, out: tl.tensor, log_masses: tl.tensor, scale: tl.tensor,
     splits: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token's query heads that share a KV head, over one split of its keys."""
     token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     member, column = tl.arange(0, ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     head = token * HEADS + kv_head * (HEADS // KV_HEADS) + member
     inside = (member < HEADS // KV_HEADS)[:, None] & (column < DIM)
-    query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
-    length = tl.load(lengths + token)
+    # The pages are older than the kernel before this one, which makes the queries.
+    length, table = tl.load(lengths + token), tables + tl.load(table_starts + token)
     first = 0 if firsts is None else tl.load(firsts + token)
+    await_inputs(EARLY)
+    query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
     share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_KEYS) * BLOCK_KEYS
     stop = tl.minimum(length, first + (split + 1) * share)
     seen, log_mass = _scan_keys(
-        query, None, stop, first + split * share, stop, tables + tl.load(table_starts + token),
-        keys + kv_head * DIM, values + kv_head * DIM, scale,
+        query, None, stop, first + split * share, stop, table, keys + kv_head * DIM, values + kv_head * DIM, scale,
         KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
     tl.store(out + (head * splits + split)[:, None] * DIM + column, seen, inside)
@@ -163,8 +164,9 @@ def _attend_singles(
 @jit(do_not_specialize=["splits"])
 def _join_splits(
     parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     head = tl.program_id(0)
     split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_DIM)
     log_mass = tl.load(log_masses + head * splits + split, split < splits, float("-inf"))
@@ -211,15 +213,15 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
     inputs = queries, cache[0], cache[1], pages.firsts, pages.lengths, pages.table_starts, pages.tables
     shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * LOG2_E
     if pages.singles:
-        rows, splits = pages.singles * heads, pages.splits
+        rows, splits, early = pages.singles * heads, pages.splits, early_start(queries.device)
         parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)
         log_masses = queries.new_empty(rows, splits, dtype=torch.float32)
         _attend_singles[(pages.singles, kv_heads, splits)](
             *inputs, parts, log_masses, scale, splits,
-            *shape, max(16, power_of_two(heads // kv_heads)), block_dim, block_keys, num_stages=stages,
+            *shape, max(16, power_of_two(heads // kv_heads)), block_dim, block_keys, num_stages=stages, **early,
         )  # fmt: skip
         if splits > 1:
-            _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS)
+            _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS, **early)
     if len(pages.tiles):
         rows = max(16, min(TILE, TILE * 128 // block_dim))  # wider heads' sums would not fit in the registers
         stages = min(stages, 2)  # so that a third program fits in shared memory

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnistage.stages.kernels.activation import Activation, activate, curve, is_gated
-from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
+from omnistage.stages.kernels.language import await_inputs, blocks, early_start, jit, power_of_two, tl
 from omnistage.stages.kernels.packed import Packed, multiply_runs
 
 
@@ -55,9 +55,10 @@ def _route(
     scores: tl.tensor, bias: tl.tensor, gains: tl.tensor, takers: tl.tensor, least_sum: tl.tensor, shares: tl.tensor,
     counts: tl.tensor, queues: tl.tensor, tiles: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALISE: tl.constexpr, SIGMOID: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Queues each (token, choice) pair with its expert. Every ROWS-th pair of a queue opens a tile."""
+    await_inputs(EARLY)
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     score = tl.load(scores + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
     if SIGMOID:
@@ -97,8 +98,10 @@ def _expert_product(
     tiles: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one expert's pairs. The FIRST product is from tokens; the second is from pairs."""
+    await_inputs(EARLY)
     if tl.program_id(1) < tl.load(counts + EXPERTS):
         first = tl.load(tiles + tl.program_id(1))
         expert = first // tokens
@@ -130,9 +133,10 @@ def _packed_product(
     counts: tl.tensor, queues: tl.tensor, tiles: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
-    GROUP: tl.constexpr, BITS: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BITS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """As `_expert_product`. A gate and its up projection are neighbouring outputs of one tile."""
+    await_inputs(EARLY)
     if tl.program_id(1) < tl.load(counts + EXPERTS):
         first = tl.load(tiles + tl.program_id(1))
         expert = (first // tokens).to(tl.int64)
@@ -174,7 +178,7 @@ def mix_experts_triton(
     activation: Activation = "silu", takers: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     tokens, top_k, (experts, hidden, inner) = len(x), routing.top_k, down.shape
-    pairs = tokens * top_k
+    pairs, early = tokens * top_k, early_start(x.device)
     rows, block_n, block_k, stages = _tiling(pairs, experts, x.element_size() > 2)
     most_tiles = min(pairs, pairs // rows + experts)
     shares = x.new_empty(pairs, dtype=torch.float32)
@@ -183,6 +187,7 @@ def mix_experts_triton(
     _route[(tokens,)](
         scores, routing.bias, routing.gains, takers, routing.least_sum, *queued,
         experts, top_k, routing.renormalise, routing.sigmoid, max(32, power_of_two(experts)), rows, num_warps=1,
+        **early,
     )  # fmt: skip
     activated, out = x.new_empty(pairs, inner), (x.new_empty if takers is None else x.new_zeros)(tokens, top_k, hidden)
     for source, weights, target, first in ((x, gate_up, activated, True), (activated, down, out, False)):
@@ -192,10 +197,10 @@ def mix_experts_triton(
         if isinstance(weights, Packed):
             outputs, form = 32 if gated else 64, (weights.width, weights.group, weights.bits)
             _packed_product[(blocks(n, outputs), most_tiles)](
-                source, weights.words, weights.scales, weights.order, *shared, outputs, *form, min(stages, 4)
+                source, weights.words, weights.scales, weights.order, *shared, outputs, *form, min(stages, 4), **early
             )
         else:
             _expert_product[(blocks(n, block_n), most_tiles)](
-                source, weights, *shared, block_n, block_k, num_stages=stages
+                source, weights, *shared, block_n, block_k, num_stages=stages, **early
             )
     return out.sum(1)

@@ -1,6 +1,11 @@
 """Triton where it is installed. Elsewhere the kernels' files must still import, for their definitions."""
 
+from __future__ import annotations
+
+from functools import cache
 from typing import Any
+
+import torch
 
 try:
     import triton.language as tl
@@ -13,7 +18,9 @@ except ImportError:
         return function or jit
 
 
-__all__ = ["LOG2_E", "blocks", "gdc_launch_dependents", "gdc_wait", "jit", "power_of_two", "tl"]
+__all__ = [
+    "LOG2_E", "await_inputs", "blocks", "early_start", "gdc_launch_dependents", "gdc_wait", "jit", "power_of_two", "tl",
+]  # fmt: skip
 
 LOG2_E = 1.4426950408889634
 
@@ -24,3 +31,19 @@ def blocks(size: int, block: int) -> int:
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+@cache
+def early_start(device: torch.device) -> dict[str, bool]:
+    """A launch's options. From Hopper on, a kernel may start while the one before it still runs."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+        return {"EARLY": True, "launch_pdl": True}
+    return {"EARLY": False}
+
+
+@jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Until this, a kernel that starts early may read only weights, and write nothing. Then the next may start."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()

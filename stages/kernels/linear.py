@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import blocks, gdc_launch_dependents, gdc_wait, jit, tl
+from omnistage.stages.kernels.language import blocks, early_start, gdc_launch_dependents, gdc_wait, jit, tl
 from omnistage.stages.kernels.packed import Packed
 from omnistage.stages.kernels.packed_linear import PackedLinear
 from omnistage.stages.torch_internals import multiply_halves, pack_as_halves
@@ -61,9 +61,8 @@ class _RowLinear:
         rows, width = weight.shape
         # Few rows need small blocks, to fill the GPU.
         block_n, block_k, warps = (2, 2048, 8) if rows <= 1024 < width else (4, 512 if width <= 1024 else 1024, 4)
-        early = weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (9, 0)
-        self._grid, self._sizes = (blocks(rows, block_n),), (rows, width, block_n, block_k, bias is not None, early)
-        self._options = {"num_warps": warps, "launch_pdl": True} if early else {"num_warps": warps}
+        self._grid, self._sizes = (blocks(rows, block_n),), (rows, width, block_n, block_k, bias is not None)
+        self._options = {"num_warps": warps, **early_start(weight.device)}
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self._plain

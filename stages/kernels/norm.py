@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import blocks, jit, power_of_two, tl
+from omnistage.stages.kernels.language import await_inputs, blocks, early_start, jit, power_of_two, tl
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -25,17 +25,18 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
 @jit
 def _add_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    gain = tl.load(weight + column, inside, 0.0)
+    await_inputs(EARLY)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, inside, 0.0).to(tl.float32)
         tl.store(total + at, row, inside)
-    tl.store(normed + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
+    tl.store(normed + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain.to(tl.float32), inside)
 
 
 def add_norm_triton(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -44,7 +45,7 @@ def add_norm_triton(x: Tensor, residual: Tensor | None, weight: Tensor, eps: flo
     normed, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     _add_norm[(rows,)](
         x, x if residual is None else residual, weight, normed, total, eps,
-        width, power_of_two(width), residual is not None, num_warps=8 if width > 1024 else 4,
+        width, power_of_two(width), residual is not None, num_warps=8 if width > 1024 else 4, **early_start(x.device),
     )  # fmt: skip
     return normed, total
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from omnistage.stages.kernels.language import jit, power_of_two, tl
+from omnistage.stages.kernels.language import await_inputs, early_start, jit, power_of_two, tl
 from omnistage.stages.kernels.norm import rms_norm
 
 
@@ -43,8 +43,9 @@ def _rotate_and_store(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, gains: tl.tensor, eps: tl.tensor, keys: tl.tensor,
     values: tl.tensor, slots: tl.tensor, queries: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr, NORM: tl.constexpr, NORM_VALUES: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, NORM: tl.constexpr, NORM_VALUES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(EARLY)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
@@ -86,5 +87,6 @@ def rotate_and_store_triton(
     _rotate_and_store[(len(qkv), -(-all_heads // 8))](
         qkv, cos, sin, qkv if gains is None else gains, eps, cache[0], cache[1], slots, queries,
         heads, kv_heads, dim, 8, power_of_two(dim // 2), gains is not None, norm_values, num_warps=2,
+        **early_start(qkv.device),
     )  # fmt: skip
     return queries
