@@ -8,14 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.kernels.language import blocks, gdc_launch_dependents, gdc_wait, jit, power_of_two, tl
-from omnistage.stages.kernels.packed import RUN, Packed, multiply_runs, widen_triton
+from omnistage.stages.kernels.language import (
+    await_inputs,
+    blocks,
+    early_start,
+    gdc_launch_dependents,
+    gdc_wait,
+    jit,
+    power_of_two,
+    tl,
+)
+from omnistage.stages.kernels.packed import RUN, Packed, multiply_runs, prefetch_runs, widen_triton
 from omnistage.stages.kernels.packed_row import PackedRow
 from omnistage.stages.torch_internals import multiply_fp8
 
 # Past these, arithmetic takes longer than reading the weights, and cuBLAS wins.
 _MOST_ROWS_BEFORE_FP8, _MOST_ROWS_BEFORE_WIDENING = 64, 256
-_MOST_NIBBLES_BY_ROW, _MOST_SPLITS = 2**25, 14  # past the first, the tensor cores win even for one row
+_MOST_SPLITS = 14
 _PROGRAMS = 528  # small ones fill an H200, and half as many large ones
 
 
@@ -25,6 +34,7 @@ class Tiling(NamedTuple):
     splits: int  # programs that share a tile's inputs, so that few outputs still fill the GPU
     stages: int
     warps: int = 4
+    ahead: int = 0  # runs that a program fetches into L2 while the kernel before still runs
 
 
 def _tiling(rows: int, outputs: int, runs: int, bits: int) -> Tiling:
@@ -45,19 +55,19 @@ def _multiply_rows(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, parts: tl.tensor,
     arrivals: tl.tensor, count: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The last of a tile's programs to finish adds up their parts, always in the same order."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     runs: tl.constexpr = (K + 127) // 128
+    held, first, last = n if N % BLOCK_N == 0 else n % N, split * runs // SPLITS, (split + 1) * runs // SPLITS
     if EARLY:
         gdc_launch_dependents()
+        if AHEAD:
+            prefetch_runs(words, held, tl.minimum(first + tl.arange(0, AHEAD), last - 1), N, K, BITS)
         gdc_wait()
-    total = multiply_runs(
-        x + row * K, row < count, words, scales, None, n if N % BLOCK_N == 0 else n % N,
-        split * runs // SPLITS, (split + 1) * runs // SPLITS, N, K, GROUP, BITS, STAGES,
-    )  # fmt: skip
+    total = multiply_runs(x + row * K, row < count, words, scales, None, held, first, last, N, K, GROUP, BITS, STAGES)
     at, inside = row[None, :] * N + n[:, None], (row < count)[None, :] & (n < N)[:, None]
     if bias is not None:
         total += tl.load(bias + n, (n < N) & (split == 0), 0.0).to(tl.float32)[:, None]
@@ -76,8 +86,11 @@ def _multiply_rows(
 
 
 @jit
-def _round_rows(x: tl.tensor, out: tl.tensor, scales: tl.tensor, K: tl.constexpr, PAIRS: tl.constexpr) -> None:
+def _round_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, K: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr
+) -> None:
     """To FP8 with a scale for each row, and in the order of a packed matrix's bytes."""
+    await_inputs(EARLY)
     row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)
     k, width = pair // 32 * 64 + pair % 32, (K + 127) // 128 * 128
     low = tl.load(x + row * K + k, k < K, 0.0).to(tl.float32)
@@ -94,11 +107,9 @@ class PackedLinear:
         self._sizes = outputs, matrix.width, matrix.group, matrix.bits
         self._arrivals = matrix.words.new_zeros(_PROGRAMS, dtype=torch.int32)  # for each tile that is split
         capability = torch.cuda.get_device_capability(matrix.words.device) if matrix.words.is_cuda else (8, 9)
-        self._early = capability >= (9, 0)
         self._most_rows = _MOST_ROWS_BEFORE_FP8 // (2 if outputs > 2**14 else 1)  # many outputs fill the GPU sooner
         by_runs = matrix.group % RUN == 0 or len(matrix.scales) == 1
-        suits = capability >= (8, 9) if matrix.bits == 8 else outputs * matrix.width < _MOST_NIBBLES_BY_ROW
-        self._row = PackedRow(matrix, bias, self._early) if by_runs and suits else None
+        self._row = PackedRow(matrix, bias) if by_runs and (matrix.bits == 4 or capability >= (8, 9)) else None
         self._in_fp8 = capability >= (8, 9) and matrix.bits == 8 and len(matrix.scales) == 1 and outputs % 16 == 0
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -106,7 +117,7 @@ class PackedLinear:
         if matrix.order is not None:
             x = (x if matrix.width == x.shape[1] else F.pad(x, (0, 1)))[:, matrix.order]
         x = x.contiguous()
-        if len(x) == 1 and self._row:
+        if len(x) == 1 and self._row and (matrix.bits == 8 or x.element_size() == 2):
             return self._row(x)
         if len(x) > self._most_rows and self._in_fp8 and x.dtype == torch.bfloat16:
             return self._multiply_in_fp8(x)
@@ -120,8 +131,8 @@ class PackedLinear:
         grid = blocks(len(x), tiling.rows), blocks(out.shape[1], tiling.outputs), tiling.splits
         operands = x, self._matrix.words, self._matrix.scales, self._bias
         _multiply_rows[grid](
-            *operands, out, parts, self._arrivals, len(x), *self._sizes, *tiling[:4], self._early,
-            num_warps=tiling.warps, num_stages=tiling.stages, **({"launch_pdl": True} if self._early else {}),
+            *operands, out, parts, self._arrivals, len(x), *self._sizes, *tiling[:4], tiling.ahead,
+            num_warps=tiling.warps, num_stages=tiling.stages, **early_start(x.device),
         )  # fmt: skip
         return out
 
@@ -129,5 +140,6 @@ class PackedLinear:
         weight = self._matrix.words.view(torch.float8_e4m3fn)
         rounded, scales = weight.new_empty(len(x), weight.shape[1]), self._matrix.scales.new_empty(len(x), 1)
         pairs = power_of_two(weight.shape[1] // 2)
-        _round_rows[(len(x),)](x, rounded, scales, x.shape[1], pairs, num_warps=min(16, max(4, pairs // 512)))
+        warps = min(16, max(4, pairs // 512))
+        _round_rows[(len(x),)](x, rounded, scales, x.shape[1], pairs, num_warps=warps, **early_start(x.device))
         return multiply_fp8(rounded, scales, weight, self._matrix.scales, self._bias)

@@ -84,6 +84,14 @@ def test_the_product_equals_its_definition(bits, rows, inputs, kind, dtype):
     check_product(coded(bits, 70, grouping(kind, inputs)), rows, dtype)
 
 
+@pytest.mark.parametrize(("outputs", "inputs", "group"), [(70, 1152, 128), (16, 4480, 128), (8, 160, 160)])
+def test_one_row_in_16_bits_by_nibbles_agrees_beside_an_outlier(outputs, inputs, group):
+    """That kernel rounds its inputs to integers."""
+    matrix, x = coded(4, outputs, grouping(group, inputs)), torch.randn(1, inputs, device=DEVICE).half()
+    x[0, 5], x[0, 128:256] = 60, 0
+    assert_agrees(lambda kernels, dtype: kernels.linear(operand(matrix, kernels, dtype))(x.to(dtype)), torch.float16)
+
+
 @pytest.mark.parametrize(
     ("bits", "kind", "activation"), [(8, 128, "silu"), (4, 32, "relu2"), (4, "scattered", "silu"), (8, "cut", "silu")]
 )
