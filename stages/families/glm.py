@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import VideoFormat
@@ -9,6 +10,7 @@ from omnistage.stages.encoders.base import Prepared, text_encoder
 from omnistage.stages.encoders.qwen_vision import QwenVideo
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
 from omnistage.stages.llm.model import Layout
+from omnistage.stages.llm.mtp import MtpForm, MtpHead
 from omnistage.stages.llm.spec import describe, sectioned_axes
 from omnistage.stages.media.video import Clip
 
@@ -35,9 +37,11 @@ def layout(checkpoint: Checkpoint) -> Layout:
     # transformers fixes the biases by model, whatever the config says.
     spec = replace(spec, qkv_bias=checkpoint.model_type == "glm4v", out_bias=False, output_norms=True)
     body = weights.under("model.language_model.")
-    if getattr(config.text_config, "num_nextn_predict_layers", checkpoint.model_type == "glm_ocr"):
-        body.skip(f"layers.{spec.layers}.*")  # it drafts a further token
-    return Layout(spec, body, output_head(weights, config))
+    if drafting := getattr(config.text_config, "num_nextn_predict_layers", int(checkpoint.model_type == "glm_ocr")):
+        body.skip(f"layers.{spec.layers}.*")  # only speculation reads it
+    names = "enorm", "hnorm", "eh_proj", "shared_head.norm"
+    form = MtpForm(body, drafting, f"layers.{spec.layers}.", "", *names, blank_start=True)
+    return Layout(spec, body, output_head(weights, config), mtp=partial(MtpHead, form))
 
 
 FAMILY = Family(

@@ -11,6 +11,7 @@ from omnistage.stages.families.qwen3_vl import Qwen3VlVision
 from omnistage.stages.llm.decoder import Decoder, TokenMixer
 from omnistage.stages.llm.delta_net import DeltaNet, DeltaNetSpec
 from omnistage.stages.llm.model import Layout
+from omnistage.stages.llm.mtp import MtpForm, MtpHead
 from omnistage.stages.llm.shard import Shard
 from omnistage.stages.llm.spec import describe, expect, interleaved_axes
 
@@ -44,7 +45,10 @@ def layout(checkpoint: Checkpoint) -> Layout:
     config.rope_parameters.setdefault("mrope_section", [11, 11, 10])  # as transformers' model does
     spec = describe(config, qk_norm=True, axes=interleaved_axes(config), partial_rope=True)
     spec, head = replace(spec, output_gate=True, gains_from_one=True), output_head(weights, checkpoint.config)
-    return Layout(spec, weights.under("model.language_model."), head, decoder=partial(Qwen35Decoder, config))
+    names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
+    form = MtpForm(weights, getattr(config, "mtp_num_hidden_layers", 1), "mtp.", "layers.0.", *names, sees_media=True)
+    body, decoder = weights.under("model.language_model."), partial(Qwen35Decoder, config)
+    return Layout(spec, body, head, decoder=decoder, mtp=partial(MtpHead, form))
 
 
 FAMILY = Family(

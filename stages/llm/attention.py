@@ -40,24 +40,26 @@ def _head_order(spec: DecoderSpec) -> Tensor:
 class Attention:
     """Gives this rank's part of the sum."""
 
-    def __init__(self, shard: Shard, spec: DecoderSpec, layer: int) -> None:
+    def __init__(self, shard: Shard, spec: DecoderSpec, layer: int, inputs: int | None = None) -> None:
+        """`inputs` is the width that it takes, if not that of the residual stream."""
         self._kernels, self._spec = shard.kernels, spec
         self._device = shard.weights.device  # the weights would keep the files mapped
         self._dtype = shard.cache_type or shard.weights.dtype
         self._writes, self._store = spec.kv_layer is None, layer if spec.kv_layer is None else spec.kv_layer
         dim, shares = spec.head_dim, head_shares(spec, shard.ranks.rank, shard.ranks.size)
-        heads, self._kv_heads = (share.stop - share.start for share in shares)
+        heads, self.kv_heads = (share.stop - share.start for share in shares)
         own, kv = (slice(share.start * dim, share.stop * dim) for share in shares)
         kv_names = ("k_proj", "k_proj" if spec.keys_are_values else "v_proj") if self._writes else ()
         each = 1 + spec.output_gate
         queries = Rows("q_proj", each * spec.heads * dim, slice(each * own.start, each * own.stop))
         parts = [queries, *(Rows(name, spec.kv_heads * dim, kv) for name in kv_names)]
-        order = torch.arange((each * heads + len(kv_names) * self._kv_heads) * dim).view(-1, dim)
+        order = torch.arange((each * heads + len(kv_names) * self.kv_heads) * dim).view(-1, dim)
         if spec.output_gate:  # the gates go last
             order = torch.cat([order[: 2 * heads : 2], order[2 * heads :], order[1 : 2 * heads : 2]])
         self._gate_width, head_order = spec.output_gate * heads * dim, _head_order(spec)
-        order[: heads + self._kv_heads] = order[: heads + self._kv_heads, head_order]
-        self._qkv = shard.project(shard.or_fused("qkv_proj", parts), spec.hidden, ALL, spec.qkv_bias, order.flatten())
+        order[: heads + self.kv_heads] = order[: heads + self.kv_heads, head_order]
+        parts = [*shard.or_fused("qkv_proj", parts)]
+        self._qkv = shard.project(parts, inputs or spec.hidden, ALL, spec.qkv_bias, order.flatten())
         out_bias = spec.out_bias and shard.ranks.rank == 0
         self._out = shard.project([Rows("o_proj", spec.hidden)], spec.heads * dim, own, out_bias)
         self._gains = None
@@ -66,14 +68,19 @@ class Attention:
             self._gains = torch.stack([shard.gain(name, dim)[head_order] for name in norms])
 
     def new_store(self, slots: int, state_slots: int) -> Store:
-        shape = 2, slots, self._kv_heads, self._spec.head_dim
+        shape = 2, slots, self.kv_heads, self._spec.head_dim
         return (torch.empty(shape, device=self._device, dtype=self._dtype),) if self._writes else ()
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def store(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor | None]:
+        """Writes the keys and values. Gives the queries, and their gates."""
         spec, [kv], slots = self._spec, step.cache.stores[self._store], step.pages.slots if self._writes else None
         qkv, gate = self._qkv(x), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width].contiguous(), qkv[:, -self._gate_width :]
         queries = self._kernels.rotate_and_store(qkv, *step.rotation, self._gains, spec.eps, kv, slots, spec.value_norm)
-        seen = self._kernels.attend(queries, kv, step.pages, spec.attention_scale).flatten(1)
+        return queries, gate
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        (queries, gate), [kv] = self.store(x, step), step.cache.stores[self._store]
+        seen = self._kernels.attend(queries, kv, step.pages, self._spec.attention_scale).flatten(1)
         return self._out(seen if gate is None else seen * gate.sigmoid())

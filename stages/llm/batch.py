@@ -37,15 +37,25 @@ def _aligned(count: int) -> int:
 
 def _marks(spans: Sequence[Span[Any]], width: int) -> np.ndarray:
     """The ids are left for the device to fill in: a token may not have reached the host yet."""
-    marks, at = np.zeros((_MARKS, width), np.int32), 0
-    for run, (sequence, start, stop) in enumerate(spans):
-        own, state_slots = slice(at, at + stop - start), sequence.state_slots or [0]
-        if sequence.marks is not None:
-            marks[:3, own] = sequence.marks_in(start, stop)
-        marks[3, own], marks[_ADAPTER, own] = sequence.long, sequence.adapter_slot
-        marks[6:, run] = at, stop - start, state_slots[0] if start else 0, state_slots[-1]
-        at = own.stop
+    marks, at, runs = np.zeros((_MARKS, width), np.int32), 0, []
+    for sequence, start, stop in spans:
+        source, target = (sequence.state_slots[0], sequence.state_slots[-1]) if sequence.state_slots else (0, 0)
+        if sequence.marks is not None and start < sequence.prompt_length:
+            marks[:3, at : at + stop - start] = sequence.marks_in(start, stop)
+        elif sequence.marks is not None and any(later := sequence.marks[:, -1].tolist()):
+            marks[:3, at : at + stop - start] = np.array(later)[:, None]
+        target *= stop <= sequence.length  # a draft's state goes to the scratch slot
+        runs.append((sequence.long, sequence.adapter_slot, at, stop - start, source if start else 0, target))
+        at += stop - start
+    if runs:  # assigned together, since each numpy call costs as much as many tokens
+        table = np.array(runs, np.int32).T
+        marks[[3, _ADAPTER], :at], marks[6:, : len(runs)] = table[:2].repeat(table[3], 1), table[2:]
     return marks
+
+
+def slots_at(pages: Pages, places: Tensor) -> Tensor:
+    """Where each token's sequence keeps that place."""
+    return pages.tables[pages.table_starts + places // PAGE] * PAGE + places % PAGE
 
 
 class Frame(NamedTuple):
@@ -131,6 +141,13 @@ class Batch(NamedTuple):
             splits=min(MAX_SPLITS, max(1, _PROGRAMS_TO_FILL_A_GPU // max(1, self.singles * kv_heads))),
         )
         return fields[3:_PER_TOKEN].view(torch.float32), pages
+
+    def move(self, data: Tensor, by: Tensor) -> None:
+        """Moves each row's token along its reply, in place. `by` is int32."""
+        positions, pages = self.unpack(data, 1)
+        positions += by
+        pages.lengths += by
+        pages.slots.copy_(slots_at(pages, pages.lengths - 1))
 
     def marks(self, data: Tensor) -> Marks | None:
         if not self.marked:

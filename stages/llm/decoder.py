@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnistage.stages.kernels.attention import Pages
 from omnistage.stages.llm.attention import Attention, Rotary
+from omnistage.stages.llm.head import Head
 from omnistage.stages.llm.mlp import Mlp, SparseMlp
 from omnistage.stages.llm.ranks import head_shares
 from omnistage.stages.llm.request import Request
@@ -67,6 +68,7 @@ class Decoder:
     """From input embeddings to the residual stream."""
 
     marked = False  # its steps carry `Marks`
+    head: Head | None = None  # that drafts for it
     final_norm_name: ClassVar[str] = "norm"
 
     def __init__(self, spec: DecoderSpec, shard: Shard) -> None:
@@ -102,7 +104,8 @@ class Decoder:
 
     def new_cache(self, slots: int, tap_layer: int | None = None, state_slots: int = 0) -> Cache:
         taps = None if tap_layer is None else self._final_norm.new_empty(slots, self.spec.hidden)
-        return Cache([layer.new_store(slots, state_slots) for layer in self.layers], tap_layer, taps)
+        stores = [layer.new_store(slots, state_slots) for layer in self.layers]
+        return Cache(stores + (self.head.new_stores(slots) if self.head else []), tap_layer, taps)
 
     def forward(
         self,
@@ -112,23 +115,27 @@ class Decoder:
         cache: Cache,
         deepstack: Deepstack | None = None,
         marks: Marks | None = None,
+        streams: dict[int, Tensor] | None = None,
     ) -> Tensor:
+        """It puts the residual stream before each layer that `streams` names in that layer's place."""
         if self.adapters and marks:
             self.adapters.choose(marks)
         steps, residual = self.steps(x, Step(rotation, pages, cache, deepstack, marks)), None
         for index, (layer, step) in enumerate(zip(self.layers, steps)):
             x, stream = self.kernels.add_norm(x, residual, layer.norm, self.spec.eps)
-            self._tap(index, stream, pages, cache)
+            self._tap(index, stream, pages, cache, streams)
             x, residual = layer(x, stream, step)
         if residual is not None:
             x = x + residual
-        self._tap(len(self.layers), x, pages, cache)
+        self._tap(len(self.layers), x, pages, cache, streams)
         return x
 
     def final_norm(self, rows: Tensor) -> Tensor:
         return self.kernels.add_norm(rows, None, self._final_norm, self.spec.eps)[0]
 
     @staticmethod
-    def _tap(layer: int, residual: Tensor, pages: Pages, cache: Cache) -> None:
+    def _tap(layer: int, residual: Tensor, pages: Pages, cache: Cache, streams: dict[int, Tensor] | None) -> None:
+        if streams and layer in streams:
+            streams[layer] = residual
         if cache.taps is not None and layer == cache.tap_layer:
             cache.taps[pages.slots] = residual

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omnistage.stages.kernels.runs import Runs
 from omnistage.stages.llm.recurrent import Recurrence, share_groups
 from omnistage.stages.llm.shard import Shard, fused_rows
 from omnistage.stages.llm.spec import DecoderSpec
@@ -46,6 +47,10 @@ class DeltaNet:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         qkv, gate = self._in(x).tensor_split([self._recurrence.channels], 1)
-        qkv, states = self._recurrence.convolve(qkv, step), self._recurrence.states(step)
-        y = self._kernels.delta_runs(qkv, self._rates(x), self._constants, states, step.marks.runs)
+        y = self._recurrence.run(self._scan, step, qkv, self._rates(x))
         return self._out(self._kernels.gated_norm(y, gate, self._gain, self._eps))
+
+    def _scan(self, store: Store, runs: Runs, qkv: Tensor, rates: Tensor) -> Tensor:
+        histories, states = store
+        qkv = self._recurrence.convolve(qkv, histories, runs)
+        return self._kernels.delta_runs(qkv, rates, self._constants, states, runs)

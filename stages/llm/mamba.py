@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omnistage.stages.kernels.runs import Runs
 from omnistage.stages.llm.recurrent import Recurrence, share_groups
 from omnistage.stages.llm.shard import Shard, fused_rows
 from omnistage.stages.llm.spec import DecoderSpec
@@ -43,8 +44,11 @@ class Mamba:
         return self._recurrence.new_store(state_slots)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        gate, xbc, steps = self._in(x).split(self._widths, 1)
-        xbc, states = self._recurrence.convolve(xbc, step), self._recurrence.states(step)
-        y = self._kernels.scan_runs(xbc, gate, steps, self._constants, states, step.marks.runs)
+        y = self._recurrence.run(self._scan, step, self._in(x))
         normed, _ = self._kernels.add_norm(y.reshape(-1, len(self._ones)), None, self._ones, self._eps)
         return self._out(normed.view(y.shape) * self._gain)
+
+    def _scan(self, store: Store, runs: Runs, projected: Tensor) -> Tensor:
+        (histories, states), (gate, xbc, steps) = store, projected.split(self._widths, 1)
+        xbc = self._recurrence.convolve(xbc, histories, runs)
+        return self._kernels.scan_runs(xbc, gate, steps, self._constants, states, runs)

@@ -8,22 +8,28 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.errors import BrokenRunnerError
+from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import DEFINITIONS, TRITON, Kernels, kernels_for
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.adapters import AdapterPool
 from omnistage.stages.llm.batch import Batch, upload
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.decoder import Decoder
+from omnistage.stages.llm.eagle import load_head
+from omnistage.stages.llm.head import HeadFactory, Target
 from omnistage.stages.llm.memory import EngineSettings, size_cache, spare_bytes
+from omnistage.stages.llm.passes import Passes
 from omnistage.stages.llm.ranks import Ranks
 from omnistage.stages.llm.replay import MOST_ROWS, StepGraphs
+from omnistage.stages.llm.rewind import Rewind
 from omnistage.stages.llm.scheduler import Scheduler, Span
 from omnistage.stages.llm.scheduler import Sequence as KvSequence
 from omnistage.stages.llm.shard import Embedding, Shard
 from omnistage.stages.llm.spec import DecoderSpec
+from omnistage.stages.llm.speculation import Speculation
 from omnistage.stages.llm.states import StateScheduler
 from omnistage.stages.llm.step import Deepstack
 from omnistage.stages.runner import StageContext
@@ -56,11 +62,17 @@ class Layout:
     tap_layer: int | None = None  # what a talker reads; the layer count means after the final norm
     deepstack_layers: int = 0  # that a picture brings; a step with any other count replays no CUDA graph
     decoder: Callable[[DecoderSpec, Shard], Decoder] = Decoder
+    mtp: HeadFactory | None = None  # the draft layer that the family's checkpoints may carry
 
 
 class Model:
     def __init__(
-        self, layout: Layout, context: StageContext, kernels: Kernels | None = None, ranks: Ranks | None = None
+        self,
+        layout: Layout,
+        context: StageContext,
+        kernels: Kernels | None = None,
+        ranks: Ranks | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.spec = spec = layout.spec
         self.device, self.dtype = layout.body.device, layout.body.dtype
@@ -80,6 +92,8 @@ class Model:
             head = read_matrix(layout.head[0], Cut(layout.head[1], (spec.vocabulary, spec.hidden), own))
         self._head = head.product(self.kernels)
         del head  # the cache is sized by what is free
+        if speculation and speculation.method != "ngram":
+            self._add_head(speculation, layout, Shard(layout.body, self.kernels, self.ranks, None, cache_type))
 
         on_gpu = self.device.type != "cpu"
         self.tap_layer = tap_layer = layout.tap_layer if "accept_hidden" in context.ports else None
@@ -97,6 +111,9 @@ class Model:
         blocks, state_slots, self.max_length = size
         self.pool, self._state_slots = BlockPool(blocks), BlockPool(state_slots) if state_slots else None
         self.cache = self.decoder.new_cache(blocks * PAGE, tap_layer, state_slots)
+        if speculation and state_slots:
+            self.cache = replace(self.cache, rewind=Rewind(speculation.num_speculative_tokens, self.device))
+        self._passes = self.decoder.head and Passes(self.decoder.head, self.cache, self.device)
         if on_gpu and self.kernels is TRITON:
             graphed = settings.cuda_graphs and self.ranks.backend != "gloo"  # gloo cannot be captured
             self._warm_up(MOST_ROWS if graphed else 256)
@@ -117,15 +134,33 @@ class Model:
         x: Tensor,
         deepstack: Deepstack | None = None,
         ids: Tensor | None = None,
+        behind: Tensor | None = None,
     ) -> None:
         """Computes the spans from their input embeddings. `hidden` and `logits` then read the result.
 
-        `ids` are the tokens that were embedded, which some decoders read again.
+        `ids` are the tokens that were embedded, which some decoders read again. `behind` moves each back from where
+        its span has it, by the guesses before it that fell.
         """
         framed = self.graphs.pack(spans, len(x), deepstack) if self.graphs else None
         batch = framed or Batch.pack(spans, None, self.decoder.marked)
-        with self._mirrored("forward", tuple(batch)):
-            self._forward(batch, x, deepstack, ids)
+        with self._mirrored("forward", tuple(batch), behind is not None):
+            self._forward(batch, x, deepstack, ids, behind)
+
+    def draft(self, spans: Sequence[Span[Any]], tokens: Tensor, behind: Tensor | None) -> Tensor:
+        """From each span's first token, the head's guesses at its others, as [passes, spans]."""
+        assert self._passes is not None
+        batch, counts = self._passes.pack(spans), [stop - start - 1 for _, start, stop in spans]
+        given = torch.stack([tokens, torch.zeros_like(tokens) if behind is None else behind])
+        with self._mirrored("draft", tuple(batch), counts):
+            return self._passes.run(batch, counts, *self.ranks.spread(given))
+
+    def settle(self, drafts: Sequence[tuple[list[int], int]], standing: Tensor) -> None:
+        """Takes recurrent states past the last step's drafts: from their slots and first rows, and what stood."""
+        if self.cache.rewind:
+            runs = upload([[row, 1, *slots, *slots] for slots, row in drafts], self.device, torch.int32).T.contiguous()
+            runs[1] += standing
+            with self._mirrored("settle", len(drafts)):
+                self.cache.rewind.settle(self.ranks.spread(runs))
 
     def hidden(self, rows: Sequence[int]) -> Tensor:
         """The final norm runs on the rows that are asked for, and no others."""
@@ -153,10 +188,14 @@ class Model:
         while True:
             match self.ranks.listen():
                 case ["embed", count]:
-                    self._embed(torch.empty(count, dtype=torch.int64, device=self.device))
-                case ["forward", fields]:
-                    batch = Batch(*fields)
-                    self._forward(batch, self._zeros(sum(batch.runs)))
+                    self._embed(self._integers(count))
+                case ["forward", fields, moved]:
+                    rows = sum((batch := Batch(*fields)).runs)
+                    self._forward(batch, self._zeros(rows), behind=self._integers(rows) if moved else None)
+                case ["draft", fields, counts] if self._passes:
+                    self._passes.run(Batch(*fields), counts, *self.ranks.spread(self._integers(2, len(counts))))
+                case ["settle", count] if self.cache.rewind:
+                    self.cache.rewind.settle(self.ranks.spread(self._integers(4, count).int()))
                 case ["logits", rows]:
                     self._logits(rows)
                 case ["fill", slot, names, data] if self.decoder.adapters:
@@ -177,6 +216,21 @@ class Model:
     def _zeros(self, rows: int) -> Tensor:
         return torch.zeros(rows, self.spec.hidden, device=self.device, dtype=self.dtype)
 
+    def _integers(self, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=torch.int64)
+
+    def _add_head(self, speculation: Speculation, layout: Layout, shard: Shard) -> None:
+        head, ranks, spec = self._head, self.ranks, self.spec
+        norm = self.decoder.final_norm
+        target = Target(spec, shard, self._embedding, norm, lambda rows: ranks.join(head(rows), spec.vocabulary))
+        if speculation.model:
+            self.decoder.head = load_head(speculation.model, target)
+        elif layout.mtp:
+            self.decoder.head = layout.mtp(target)
+        else:
+            raise ConfigError("the method mtp needs a draft layer, as Qwen3.5 and GLM-OCR have: use ngram or eagle3")
+        self.decoder.marked = True  # the head reads the ids
+
     def _embed(self, ids: Tensor) -> Tensor:
         return self._embedding(self.ranks.spread(ids.contiguous()) if self.ranks.size > 1 else ids)
 
@@ -184,9 +238,18 @@ class Model:
         logits = self.ranks.join(self._head(self.hidden(rows)), self.spec.vocabulary)
         return (logits / cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else logits
 
-    def _forward(self, batch: Batch, x: Tensor, deepstack: Deepstack | None = None, ids: Tensor | None = None) -> None:
+    def _forward(
+        self,
+        batch: Batch,
+        x: Tensor,
+        deepstack: Deepstack | None = None,
+        ids: Tensor | None = None,
+        behind: Tensor | None = None,
+    ) -> None:
         x, graphs = self.ranks.spread(x), self.graphs if batch.graphed else None
         data = graphs.load(batch) if graphs else batch.upload(self.device)
+        if behind is not None:
+            batch.move(data, F.pad(self.ranks.spread(behind).int(), (0, batch.rows - len(x))))
         if marks := batch.marks(data):
             if ids is not None:
                 marks.ids[: len(ids)] = ids
@@ -195,7 +258,12 @@ class Model:
 
     def _run(self, batch: Batch, data: Tensor, x: Tensor, deepstack: Deepstack | None = None) -> Tensor:
         (positions, pages), marks = batch.unpack(data, self.decoder.kv_heads), batch.marks(data)
-        return self.decoder.forward(x, self.decoder.rotation(positions, marks), pages, self.cache, deepstack, marks)
+        head, rotation = self.decoder.head, self.decoder.rotation(positions, marks)
+        streams = dict.fromkeys(head.reads if head else (), x)
+        out = self.decoder.forward(x, rotation, pages, self.cache, deepstack, marks, streams)
+        if head and marks:
+            head.note(x, marks.ids, [streams[layer] for layer in head.reads], positions, pages, self.cache)
+        return out
 
     def _warm_up(self, least_tokens: int) -> None:
         """Runs eager steps over the scratch block, so that no request waits for a kernel to compile or load."""
@@ -219,3 +287,7 @@ class Model:
     def _capture(self, max_batch: int, deepstack_layers: int) -> None:
         limits = max_batch, self.max_step_tokens, -(-self.max_length // PAGE)
         self.graphs = StepGraphs(self._run, self._zeros(1 + deepstack_layers), *limits, self.decoder.marked)
+        if self._passes:
+            self._passes.capture(limits[-1])
+        if self.cache.rewind:
+            self.cache.rewind.capture()

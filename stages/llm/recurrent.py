@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.kernels.runs import Runs
+from omnistage.stages.llm.rewind import Scan
 from omnistage.stages.llm.shard import Shard, fused_rows
 from omnistage.stages.llm.step import Step, Store
 from omnistage.stages.weights.matrix import Rows
@@ -37,8 +39,12 @@ class Recurrence:
         histories = self._taps.new_empty(state_slots, len(self._taps) - 1, self.channels)
         return histories, histories.new_empty(state_slots, *self._state_shape, dtype=torch.float32)
 
-    def convolve(self, x: Tensor, step: Step) -> Tensor:
-        return self._convolve(x, self._taps, self._bias, step.cache.stores[self._layer][0], step.marks.runs)
+    def convolve(self, x: Tensor, histories: Tensor, runs: Runs) -> Tensor:
+        return self._convolve(x, self._taps, self._bias, histories, runs)
 
-    def states(self, step: Step) -> Tensor:
-        return step.cache.stores[self._layer][1]
+    def run(self, scan: Scan, step: Step, *inputs: Tensor) -> Tensor:
+        """`scan` is all of the layer that touches its store, and may be run again."""
+        store = step.cache.stores[self._layer]
+        if step.cache.rewind:
+            step.cache.rewind.keep(self._layer, scan, store, inputs)
+        return scan(store, step.marks.runs, *inputs)

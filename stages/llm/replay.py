@@ -46,7 +46,8 @@ class StepGraphs:
 
     def pack(self, spans: Sequence[Span[Any]], rows: int, deepstack: Deepstack | None) -> Batch | None:
         """None if no frame holds the step."""
-        prompt_keys = sum((stop - start) * stop for _, start, stop in spans if stop - start > 1)
+        prompts = ((start, stop) for own, start, stop in spans if start + 1 < stop <= own.length)  # and no drafts
+        prompt_keys = sum((stop - start) * stop for start, stop in prompts)
         if not deepstack and prompt_keys <= _SHORT_PROMPT_KEYS and (size := self._short.size_for(rows)):
             return Batch.pack(spans, Frame(size, size), self._marked)
         if (deepstack and deepstack[1].shape[1] != self._deep.shape[1]) or not (size := self._tiled.size_for(rows)):

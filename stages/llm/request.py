@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.scheduler import Sequence
+from omnistage.stages.llm.speculation import Pace
 from omnistage.stages.weights.peft import Adapter
 
 RowKind = Literal["logits", "hidden", "logprobs", "prompt_logprobs", "pooled", "tap", "embeds"]
@@ -59,7 +60,7 @@ class Update:
 
 
 class Request(Sequence):
-    """`length` runs one ahead of `ids` while a sampled token is still on the device."""
+    """`length` runs ahead of `ids` while sampled tokens are still on the device."""
 
     def __init__(
         self, prompt: Prompt, policy: Policy, max_tokens: int, wants: list[Want], listener: Callable[[Update], None]
@@ -70,8 +71,9 @@ class Request(Sequence):
         self.sampled = 0
         self.adapter: Adapter = {}
         self.adapter_key = ""  # names its content
-        # From the ids so far, guesses at the next ones. A step checks them all, and gives as many as were right.
-        self.drafter: Callable[[list[int]], list[int]] | None = None
+        self.pace: Pace | None = None  # if it drafts
+        # From the ids so far, up to so many guesses at the next ones. Without one, the model's head guesses.
+        self.drafter: Callable[[list[int], int], list[int]] | None = None
 
     @property
     def reusable(self) -> int:

@@ -151,7 +151,7 @@ class Scheduler(Generic[S]):
     def room_ahead(self, sequence: S, count: int) -> int:
         """How many of `count` positions past its length it can be given, with nobody pre-empted."""
         if self._long_after and not sequence.long:
-            count = min(count, self._long_after - sequence.length)
+            count = max(0, min(count, self._long_after - sequence.length - 1))  # a guess must not turn it long
         while len(sequence.blocks) * PAGE < sequence.length + count and (block := self.pool.acquire([], 1)):
             sequence.blocks += block
         return min(count, len(sequence.blocks) * PAGE - sequence.length)

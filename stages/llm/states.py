@@ -24,7 +24,7 @@ class StateScheduler(Scheduler[S]):
         sequence.state_slots = []
 
     def room_ahead(self, sequence: S, count: int) -> int:
-        return 0  # a state cannot take back a wrong guess
+        return super().room_ahead(sequence, count) if len(sequence.state_slots) == 1 else 0  # it settles in place
 
     def advance(self, spans: list[Span[S]]) -> None:
         super().advance(spans)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omnistage.stages.kernels.attention import Pages
 from omnistage.stages.kernels.runs import Runs
+from omnistage.stages.llm.rewind import Rewind
 
 Projection = Callable[[Tensor], Tensor]
 Deepstack = tuple[Tensor, Tensor]  # token indexes, and the [rows, layers, hidden] added after the first layers
@@ -20,6 +21,7 @@ class Cache:
     # The residual stream before `tap_layer` is paged like the KV, so a prefix hit has those rows too.
     tap_layer: int | None = None
     taps: Tensor | None = None  # [slots, hidden]
+    rewind: Rewind | None = None  # for drafts over a recurrent state
 
     @property
     def nbytes(self) -> int:

@@ -1,12 +1,19 @@
-"""Which tokens may come next: by a grammar, by a script, or because a thought has used up its budget."""
+"""Which tokens may come next: by a grammar, by a script, or because a thought has used up its budget.
 
+A `copy` of each goes on alone, to try a draft.
+"""
+
+import copy
 from collections.abc import Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 
 from omnistage.stages.errors import InputError
 from omnistage.stages.prompts.reader import ThoughtReader
 from omnistage.stages.prompts.vocabulary import Vocabulary
+
+_Own = TypeVar("_Own")
 
 
 class GrammarConstraint:
@@ -17,6 +24,11 @@ class GrammarConstraint:
         self._matcher = LLMatcher(vocabulary.load(), grammar, log_level=0)
         self._mask = self._matcher.compute_bitmask()  # the first is the costly one
         self.check()
+
+    def __copy__(self) -> Self:
+        twin = _twin(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def allowed(self) -> np.ndarray:
         return np.frombuffer(self._mask, np.uint8, self._bytes)
@@ -58,25 +70,39 @@ class ThoughtBudget:
     ) -> None:
         vocabulary.load()
         self._vocabulary, self._left, self._thought, self._grammar = vocabulary, budget, thought, grammar
-        self._ending, self._is_ending = Script(vocabulary, ending), False
+        self._ending = Script(vocabulary, ending)
         self._anything = np.full(_mask_bytes(vocabulary.size), 255, np.uint8)
 
+    def __copy__(self) -> Self:
+        twin = _twin(self)
+        twin._thought, twin._grammar = copy.copy(self._thought), copy.copy(self._grammar)
+        twin._ending = copy.copy(self._ending)
+        return twin
+
     def allowed(self) -> np.ndarray:
-        free = self._grammar.allowed() if self._grammar else self._anything
-        self._is_ending = self._thought.thinking and self._left <= 0
-        if self._is_ending:
-            ending = self._ending.allowed()
-            self._is_ending = bool((ending & free).any())  # not in the middle of a character
-        return ending if self._is_ending else free
+        return self._ending.allowed() if self._is_ending() else self._free()
 
     def accept(self, token: int) -> None:
+        if self._is_ending():
+            self._ending.accept(token)
         if self._grammar:
             self._grammar.accept(token)
-        if self._is_ending:
-            self._ending.accept(token)
         if not self._thought.done:
             self._left -= self._thought.thinking
             self._thought.push(self._vocabulary.bytes_of(token).decode(errors="replace"), last=False)
+
+    def _free(self) -> np.ndarray:
+        return self._grammar.allowed() if self._grammar else self._anything
+
+    def _is_ending(self) -> bool:
+        """Not in the middle of a character."""
+        return self._thought.thinking and self._left <= 0 and bool((self._ending.allowed() & self._free()).any())
+
+
+def _twin(original: _Own) -> _Own:
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original))
+    return twin
 
 
 def _mask_bytes(size: int) -> int:

@@ -9,15 +9,17 @@ from pydantic import PositiveInt
 
 from omnistage.stages.checkpoint import download_checkpoint
 from omnistage.stages.chunks import PromptIds, RawPrompt, Text
-from omnistage.stages.errors import ConfigError, InputError, PromptTooLongError
+from omnistage.stages.errors import InputError, PromptTooLongError
 from omnistage.stages.families import family_of, open_checkpoint, own_part, refuse_unread_by_llm
+from omnistage.stages.llm.drafting import DraftingEngine
+from omnistage.stages.llm.eagle import fetch_head
 from omnistage.stages.llm.engine import Engine
 from omnistage.stages.llm.memory import EngineSettings
 from omnistage.stages.llm.model import Model
-from omnistage.stages.llm.ngram import NgramDrafter, Speculation
+from omnistage.stages.llm.ngram import NgramDrafter
 from omnistage.stages.llm.request import Prompt, Request, RowKind, Want
 from omnistage.stages.llm.sampler import Policy, pick_seed
-from omnistage.stages.llm.states import StateScheduler
+from omnistage.stages.llm.speculation import Pace, Speculation
 from omnistage.stages.options import LlmRequest, Sampling, parse_options
 from omnistage.stages.prompts.constraints import GrammarConstraint, Script, ThoughtBudget
 from omnistage.stages.prompts.grammar import Thought, reply_grammar
@@ -43,7 +45,14 @@ class BackboneSettings(EngineSettings):
 
 def _outline(context: StageContext) -> Model:
     checkpoint = open_checkpoint(context)
-    return Model(family_of(checkpoint.model_type).layout(checkpoint), context)
+    speculation = BackboneSettings.model_validate(context.config).speculative_config
+    return Model(family_of(checkpoint.model_type).layout(checkpoint), context, speculation=speculation)
+
+
+def _download(context: StageContext) -> None:
+    download_checkpoint(context)
+    if (speculation := BackboneSettings.model_validate(context.config).speculative_config) and speculation.model:
+        fetch_head(speculation.model, context.load_format != "dummy")
 
 
 class Backbone(Runner):
@@ -76,7 +85,7 @@ class Backbone(Runner):
         tensor_parallel=True,
         gpu_weight=14,
         settings=BackboneSettings,
-        download=download_checkpoint,
+        download=_download,
         outline=_outline,
     )
 
@@ -86,14 +95,13 @@ class Backbone(Runner):
         self._settings, self._limits = BackboneSettings.model_validate(context.config), context.limits
         layout = family.layout(checkpoint)
         self._taps_reply = layout.tap_layer == layout.spec.layers
-        self.model = Model(layout, context)
+        speculation = self._settings.speculative_config
+        self.model = Model(layout, context, speculation=speculation)
         self.declaration = replace(self.declaration, max_length=self.model.max_length)
         if context.rank:
             return
         refuse_unread_by_llm(checkpoint)  # only rank 0 reads every tensor: it alone adds an output's bias
-        self.engine = Engine(self.model, self._settings.max_logits_len)
-        if self._settings.speculative_config and isinstance(self.engine.scheduler, StateScheduler):
-            raise ConfigError("speculative_config is set, but a recurrent state cannot take a wrong guess back")
+        self.engine = (DraftingEngine if speculation else Engine)(self.model, self._settings.max_logits_len)
         self._shelf = None
         if context.lora and (pool := self.model.decoder.adapters):
             self._shelf = Shelf(context.lora, checkpoint.dtype, partial(own_part, family, None, pool.shapes))
@@ -152,8 +160,10 @@ class Backbone(Runner):
         reply.request.cache_salt = job.cache_salt
         if job.lora:
             reply.request.adapter, reply.request.adapter_key = adapter, job.lora.digest
-        if self._settings.speculative_config and not policy.constraint:
-            reply.request.drafter = NgramDrafter(self._settings.speculative_config, reply.request.ids)
+        if speculation := self._settings.speculative_config:
+            reply.request.pace = Pace(speculation.num_speculative_tokens)
+            if speculation.method == "ngram":
+                reply.request.drafter = NgramDrafter(speculation, reply.request.ids)
         job.state = reply
 
     def open(self, job: Job) -> None:
@@ -189,7 +199,7 @@ class Backbone(Runner):
 
     def metrics(self) -> Mapping[str, float]:
         tokens = {"prompt_tokens_total": self._prompt_tokens, "generated_tokens_total": self._generated_tokens}
-        if self._settings.speculative_config:
+        if isinstance(self.engine, DraftingEngine):
             tokens |= {"drafted_tokens_total": self.engine.drafted, "accepted_tokens_total": self.engine.accepted}
         return self.engine.scheduler.metrics() | tokens
 

@@ -1,24 +1,36 @@
 """Several tokens from one step, against the same request taking them one by one."""
 
+import functools
+import itertools
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
-from omnistage.stages.llm.engine import Engine
+from omnistage.stages.llm import drafting
+from omnistage.stages.llm.drafting import DraftingEngine
 from omnistage.stages.llm.outputs import Logprobs
 from omnistage.stages.llm.request import Request, Want
 from omnistage.stages.llm.sampler import Policy
+from omnistage.stages.llm.speculation import Pace
 from omnistage.stages.prompts.assembly import assemble
 from omnistage.stages.runners.backbone import Backbone
+from support.heads import Steady
 from support.models import checkpoint, context, relative_error
 
 DEVICE, COUNT = "cuda" if torch.cuda.is_available() else "cpu", 40
 
 
 def new_engine(name, overlap=False):
-    return Engine(Backbone(context(checkpoint(name)[0], DEVICE, max_step_tokens=48)).model, overlap=overlap)
+    own = context(checkpoint(name)[0], DEVICE, max_step_tokens=48, speculative_config={"num_speculative_tokens": 5})
+    return DraftingEngine(Backbone(own).model, overlap=overlap)
+
+
+@functools.cache
+def undrafted(name):
+    return generate(new_engine(name), some_prompts())
 
 
 def generate(engine, prompts, drafters=(), count=COUNT):
@@ -28,19 +40,24 @@ def generate(engine, prompts, drafters=(), count=COUNT):
         policy = Policy(0.8 * index, seed=index, frequency_penalty=0.5, repetition_penalty=1.2, seen=set(ids))
         wants = [Want(kind, len(ids) - 1) for kind in ("logprobs", "hidden", "embeds")]
         request = Request(assemble(ids, []), policy, count, wants, (updates := []).append)
-        request.drafter = drafters[index] if drafters else None
+        if drafters and drafters[index]:
+            request.pace, request.drafter = Steady(5), drafters[index]
         engine.add(request)
         results.append((request, updates))
+    finish(engine, results)
+    return results
+
+
+def finish(engine, results):
     while engine.step([request for request, _ in results]):
         for request, updates in results:
             if updates and updates[-1].last:
                 engine.remove(request)
-    return results
 
 
 def guesser(truth, rng):
-    """Right four times in five, and ready to go on past the end."""
-    return lambda ids: [token if rng.random() < 0.8 else 7 for token in (truth + [3] * 9)[len(ids) :][:5]]
+    """Right nine times in ten, and ready to go on past the end."""
+    return lambda ids, count: [own if rng.random() < 0.9 else 7 for own in (truth + [3] * 20)[len(ids) :][:count]]
 
 
 def rows(updates, kind):
@@ -54,10 +71,18 @@ def some_prompts():
 
 @pytest.mark.parametrize(
     ("name", "overlap", "blocks"),
-    [("qwen3", False, 99), ("qwen3", True, 8), ("phi4", True, 99), ("nemotron", True, 99)],
+    [
+        ("qwen3", False, 99),
+        ("qwen3", True, 8),
+        ("phi4", True, 99),
+        ("nemotron", True, 99),
+        pytest.param("qwen3_5", True, 8, marks=pytest.mark.extended),
+        pytest.param("gemma4", True, 99, marks=pytest.mark.extended),
+        *(pytest.param(name, True, 8, marks=pytest.mark.gpu, id=f"gpu-{name}") for name in ("qwen3", "nemotron")),
+    ],
 )
 def test_drafts_change_no_token_and_no_row(name, overlap, blocks):
-    plain, engine, rng = generate(new_engine(name), some_prompts()), new_engine(name, overlap), random.Random(0)
+    plain, engine, rng = undrafted(name), new_engine(name, overlap), random.Random(0)
     pool = engine.scheduler.pool
     pool.acquire([], pool.free - blocks)
     drafted = generate(engine, some_prompts(), [guesser(plain[0][0].ids, rng), guesser(plain[1][0].ids, rng), None])
@@ -67,8 +92,65 @@ def test_drafts_change_no_token_and_no_row(name, overlap, blocks):
         for kind in ("logprobs", "hidden", "embeds"):
             assert relative_error(rows(updates, kind), rows(expected_updates, kind)) < 1e-4
     counts = {len(update.tokens) for _, updates in drafted for update in updates} - {0}
-    assert counts == {1} if name == "nemotron" else counts >= {1, 2, 6}
+    assert counts > {1, 6} and 0 < engine.accepted < engine.drafted
     assert pool.free == blocks and bool(engine.scheduler.preemptions) == (blocks == 8)
+
+
+@pytest.mark.parametrize("failing", ["forward", "logits"])
+def test_a_step_that_fails_with_drafts_in_flight_changes_no_reply(failing, monkeypatch):
+    plain, engine, calls = undrafted("qwen3"), new_engine("qwen3", True), itertools.count()
+    method, step = getattr(engine.model, failing), engine.step
+    monkeypatch.setattr(engine.model, failing, lambda *given: method(*given) if next(calls) % 5 < 4 else 1 / 0)
+
+    def forgiving(active):
+        try:
+            return step(active)
+        except ZeroDivisionError:
+            return True
+
+    engine.step = forgiving
+    drafted = generate(engine, some_prompts(), [guesser(request.ids, random.Random(0)) for request, _ in plain])
+    assert [request.ids for request, _ in drafted] == [request.ids for request, _ in plain] and engine.accepted
+
+
+def lenient(picks, guesses):
+    return ((picks == guesses) | (picks == 9) & (guesses >= 0)).cumprod(1).sum(1)
+
+
+@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_sampling_keeps_the_models_distribution_unless_the_rule_is_broken(broken, monkeypatch):
+    """The first three tokens, out of three words, against transformers' probabilities."""
+    prompt, words, temperature, count = [5, 6, 7], [7, 8, 9], 3.0, 400
+    replies = list(itertools.product(range(3), repeat=3))
+    with torch.inference_mode():
+        logits = checkpoint("qwen3")[1](torch.tensor([prompt + [words[at] for at in own] for own in replies])).logits
+    chances = (logits[:, 2:5, words] / temperature).softmax(-1).gather(2, torch.tensor(replies)[..., None]).prod(1)
+    if broken:
+        monkeypatch.setattr(drafting, "count_standing", lenient)
+    engine, found = new_engine("qwen3", True), Counter()
+    for first in range(0, count, 8):
+        results = []
+        for seed in range(first, first + 8):
+            policy = Policy(temperature, seed=seed, bias=dict.fromkeys(words, 100))
+            request = Request(assemble(prompt, []), policy, 5, [], (updates := []).append)
+            request.pace, request.drafter = Steady(2), lambda ids, count: [8] * count
+            engine.add(request)
+            results.append((request, updates))
+        finish(engine, results)
+        found.update(tuple(map(words.index, request.ids[3:6])) for request, _ in results)
+    expected = count * chances[:, 0].numpy()
+    chi_square = sum((found[reply] - own) ** 2 / own for reply, own in zip(replies, expected))
+    assert (chi_square > 54.05) == broken  # which chance passes once in 1,000, at 26 degrees of freedom
+    assert count / 5 < engine.accepted < engine.drafted
+
+
+def test_a_request_drafts_ever_less_while_it_is_wrong_and_fully_once_it_is_right():
+    pace, counts = Pace(4), []
+    for sampled in range(400):
+        counts.append(count := pace.count(sampled))
+        if count:
+            pace.note(count, count * (sampled >= 300), sampled + 1)
+    assert counts[0] == counts[-1] == 4 and 0 < sum(counts[100:300]) <= 200 / 32 + 1
 
 
 def test_the_prefix_cache_keeps_what_was_committed_and_no_wrong_guess():

@@ -11,7 +11,8 @@ from omnistage.cluster.plan.blueprint import draw_up
 from omnistage.stages import ConfigError
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.hub import fetch_checkpoint
-from omnistage.stages.llm.ngram import NgramDrafter, Speculation
+from omnistage.stages.llm.ngram import NgramDrafter
+from omnistage.stages.llm.speculation import Speculation
 from omnistage.stages.runners.backbone import Backbone
 from support.harness import run_all, run_one
 from support.models import backbone, checkpoint, context, tokens
@@ -22,7 +23,7 @@ FEW_WORDS = {"logit_bias": {7: 60, 8: 60, 9: 60}, "max_tokens": 60, "ignore_eos"
 
 def test_it_goes_on_from_the_longest_and_then_the_latest_match():
     def draft(ids):
-        return NgramDrafter(Speculation(num_speculative_tokens=3), ids)(ids)
+        return NgramDrafter(Speculation(), ids)(ids, 3)
 
     assert draft([1, 2, 3, 4, 5, 6, 0, 2, 3, 9, 9, 9, 1, 2, 3]) == [4, 5, 6]
     assert draft([2, 3, 4, 0, 2, 3, 7, 8, 9, 2, 3]) == [7, 8, 9]
@@ -30,21 +31,17 @@ def test_it_goes_on_from_the_longest_and_then_the_latest_match():
     assert draft([1, 2, 3, 2]) == []
 
 
-def test_it_drafts_ever_less_while_it_is_wrong_and_fully_once_it_is_right():
-    ids = [1, 2, 1]
-    drafter, counts = NgramDrafter(Speculation(prompt_lookup_min=1), ids), []
-    for step in range(200):  # a 1 is always followed by something new
-        counts.append(len(drafter(ids)))
-        ids += [100 + step] if ids[-1] == 1 else [1]
-    assert counts[0] == 4 and 0 < sum(counts[100:]) <= 100 / 16 + 1
-    for _ in range(30):
-        counts.append(len(drafter(ids)))
-        ids.append(5)
-    assert counts[-1] == 4
+def test_overlapped_steps_copy_at_nearly_the_full_length_of_a_draft():
+    runner = Backbone(context(checkpoint("qwen3")[0], **NGRAM))
+    runner.engine._overlap = True
+    run_one(runner, {"prompt": RawPrompt([7, 7]), "sampling": FEW_WORDS | {"logit_bias": {7: 100}}}, ["text"])
+    assert runner.engine.drafted == runner.engine.accepted >= 45
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_greedy_and_seeded_replies_do_not_change_in_a_mixed_batch(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "overlap"), [(1, False), (1, True), pytest.param(2, True, marks=pytest.mark.extended)]
+)
+def test_greedy_and_seeded_replies_do_not_change_in_a_mixed_batch(ranks, overlap):
     samplings = [
         {"temperature": 0},
         {"temperature": 0, "frequency_penalty": 0.3},
@@ -52,6 +49,7 @@ def test_greedy_and_seeded_replies_do_not_change_in_a_mixed_batch(ranks):
     ]
     requests = [({"prompt": RawPrompt([7, 8, 9, 7, 8, 3]), "sampling": FEW_WORDS | own}, ["text"]) for own in samplings]
     plain, drafting = (backbone(context(checkpoint("qwen3")[0], **config), ranks) for config in ({}, NGRAM))
+    drafting.engine._overlap = overlap
     assert list(map(tokens, run_all(drafting, requests))) == list(map(tokens, run_all(plain, requests)))
     assert 20 < drafting.metrics()["accepted_tokens_total"] < drafting.metrics()["drafted_tokens_total"]
 
@@ -77,10 +75,14 @@ def test_the_flag_sets_it_and_what_is_not_supported_is_refused_by_name():
 
     dotted = config("--speculative-config.method", "ngram", "--speculative-config.num_speculative_tokens", "2")
     assert dotted["speculative_config"] == {"method": "ngram", "num_speculative_tokens": 2}
-    with pytest.raises(ConfigError, match=r"--speculative-config: .*'mtp' is not supported: use the method ngram"):
-        config("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}')
-    with pytest.raises(ConfigError, match="recurrent state"):
-        Backbone(context(checkpoint("qwen3_5")[0], **NGRAM))
+    assert Speculation(method="qwen3_next_mtp").method == "mtp" and Speculation(model="org/head").method == "eagle3"
+    for keys, message in {
+        '{"method": "medusa"}': "'medusa' is not supported: use one of",
+        '{"method": "eagle3"}': "needs model",
+        '{"method": "mtp", "model": "org/head"}': "takes no draft checkpoint",
+    }.items():
+        with pytest.raises(ConfigError, match=f"--speculative-config: .*{message}"):
+            config("--speculative-config", keys)
 
 
 @pytest.mark.extended

@@ -1,6 +1,7 @@
 """What the thinker's ports give when a reply has a thought, a call, or several tokens from one step."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.runners.backbone import Backbone
 from support.harness import run_one
+from support.heads import Steady
 from support.models import Question, checkpoint, context, relative_error, text, tokens
 from support.omni import CARDS_PROMPT
 
@@ -24,14 +26,16 @@ class Drafting(Backbone):
     future = ()
 
     def open(self, job):
+        job.state.request.pace = None
         if self.future:
-            job.state.request.drafter = lambda ids: list(self.future[len(ids) :][:5])
+            job.state.request.drafter = lambda ids, count: list(self.future[len(ids) :][:count])
+            job.state.request.pace = Steady(5)
         super().open(job)
 
 
 @functools.cache
 def thinker(**config):
-    return Drafting(context(checkpoint("qwen2_5_omni")[0], **config))
+    return Drafting(context(checkpoint("qwen2_5_omni")[0], speculative_config={}, **config))
 
 
 def ask(runner, request=ROWS, prompt=None, **sampling):
@@ -49,13 +53,15 @@ def rows(result, port):
     return torch.cat([torch.as_tensor(chunk) for chunk in result[port]])
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("ending", ["length", "stop_token_ids", "stop"])
-def test_several_tokens_from_one_step_give_the_chunks_of_one_at_a_time(ending, monkeypatch):
+def test_several_tokens_from_one_step_give_the_chunks_of_one_at_a_time(ending, overlap, monkeypatch):
     runner, steps = thinker(), []
     free = ask(runner, frequency_penalty=2)
     stop = next(chunk for chunk in free["text"][2:6] if chunk.text.strip().isalpha())  # inside the second step
     sampling = {"length": {}, "stop_token_ids": {"stop_token_ids": list(stop.token_ids)}, "stop": {"stop": [stop.text]}}
     plain = ask(runner, frequency_penalty=2, **sampling[ending])
+    monkeypatch.setattr(runner.engine, "_overlap", overlap)
     monkeypatch.setattr(runner, "future", whole_ids(free))
     monkeypatch.setattr(runner, "step", lambda jobs: steps.append(jobs) or Backbone.step(runner, jobs))
     drafted = ask(runner, frequency_penalty=2, **sampling[ending])
@@ -72,7 +78,7 @@ def test_several_tokens_from_one_step_give_the_chunks_of_one_at_a_time(ending, m
             for each in result["text"]
         ]
 
-    assert len(steps) < len(tokens(plain)) and (len(tokens(plain)) == 16) == (ending == "length")
+    assert len(steps) - overlap < len(tokens(plain)) and (len(tokens(plain)) == 16) == (ending == "length")
     assert summary(drafted) == summary(plain)
     for port in PORTS[2:]:
         assert relative_error(rows(drafted, port), rows(plain, port)) < 1e-4, port
@@ -95,6 +101,25 @@ def test_a_talker_gets_the_rows_of_the_content_and_of_nothing_else(calls, overla
     every = ask(runner, {}, RawPrompt(whole_ids(result)), max_tokens=0)
     for port in ("prefill_embeds", "accept_hidden"):
         assert relative_error(rows(result, port), rows(every, port)[spoken]) < 1e-4, port
+
+
+@pytest.mark.parametrize("calls", [False, True])
+def test_drafts_pass_through_a_thoughts_budget_and_a_grammar(calls, monkeypatch):
+    runner = thinker(chat_template=THINKS)
+    request = {"thinking_token_budget": 5, "parallel_tool_calls": False}
+    request |= {"tools": [CLOCK], "tool_choice": "required"} if calls else {}
+    plain, accepted = ask(runner, request, max_tokens=99), runner.engine.accepted
+    future = whole_ids(plain)
+    future[-4::-9] = [3] * len(future[-4::-9])  # which the grammar forbids
+    monkeypatch.setattr(runner, "future", future)
+    monkeypatch.setattr(runner.engine, "_overlap", True)
+    drafted = ask(runner, request, max_tokens=99)
+    assert [replace(chunk, usage=None, tool_calls=len(chunk.tool_calls)) for chunk in drafted["text"]] == [
+        replace(chunk, usage=None, tool_calls=len(chunk.tool_calls)) for chunk in plain["text"]
+    ]
+    assert runner.engine.accepted - accepted > len(tokens(plain)) / 2
+    for port in ("prefill_embeds", "accept_hidden"):
+        assert relative_error(rows(drafted, port), rows(plain, port)) < 1e-4, port
 
 
 def test_qwen2_5_omni_gets_its_cards_system_prompt_once_and_only_to_speak():
