@@ -113,7 +113,7 @@ class Model:
         self.cache = self.decoder.new_cache(blocks * PAGE, tap_layer, state_slots)
         if speculation and state_slots:
             self.cache = replace(self.cache, rewind=Rewind(speculation.num_speculative_tokens, self.device))
-        self._passes = self.decoder.head and Passes(self.decoder.head, self.cache, self.device)
+        self._passes = Passes(self.decoder.head, self.cache, self.device) if self.decoder.head else None
         if on_gpu and self.kernels is TRITON:
             graphed = settings.cuda_graphs and self.ranks.backend != "gloo"  # gloo cannot be captured
             self._warm_up(MOST_ROWS if graphed else 256)

@@ -20,7 +20,7 @@ class MtpForm(NamedTuple):
     """Where a family keeps the layer, and how it feeds it."""
 
     weights: Weights
-    count: int  # of such layers, as the config has it
+    depth: int  # how many such layers, as the config has it
     prefix: str
     layer: str  # under the prefix, as are the other names
     embedding_norm: str
@@ -35,8 +35,8 @@ class MtpHead(Head):
     """It has a layer like the decoder's, and shares its embedding and its output head."""
 
     def __init__(self, form: MtpForm, target: Target) -> None:
-        if form.count != 1:
-            raise ConfigError(f"the method mtp needs one draft layer, and the checkpoint's config has {form.count}")
+        if form.depth != 1:
+            raise ConfigError(f"the method mtp needs one draft layer, and the checkpoint's config has {form.depth}")
         spec, self.reads, self.sees_media = target.spec, [target.spec.layers], form.sees_media
         shard = replace(target.shard, weights=form.weights.under(form.prefix), gains_from_one=spec.gains_from_one)
         layer = shard.under(form.layer)
