@@ -37,6 +37,7 @@ class AdapterPool:
         self._owners = torch.tensor([slot for slot, rank in enumerate(ranks, 1) for _ in range(rank)], device=device)
         self._dtype, self._sites = dtype, list[_Site]()
         self._foreign: Tensor | None = None
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def around(
         self, base: Projection, parts: Sequence[Rows], inputs: int, columns: slice, order: Tensor | slice
@@ -49,11 +50,21 @@ class AdapterPool:
         up = down.new_zeros(outputs, *wide)
         self._sites.append(_Site(names, parts, columns, order, down, up))
 
+        def narrowed(x: Tensor, foreign: Tensor) -> Tensor:
+            return F.linear(x, down.flatten(0, 1)).unflatten(1, wide).masked_fill_(foreign, 0).flatten(1)
+
         def project(x: Tensor) -> Tensor:
             if self._foreign is None:
                 return base(x)
-            narrow = F.linear(x, down.flatten(0, 1)).unflatten(1, wide).masked_fill_(self._foreign, 0)
-            return torch.addmm(base(x), narrow.flatten(1), up.flatten(1).T)
+            if self._side is None:
+                out, own = base(x), narrowed(x, self._foreign)
+            else:  # the narrow product leaves most of a GPU idle, so it runs beside the base's
+                self._side.wait_stream(main := torch.cuda.current_stream())
+                with torch.cuda.stream(self._side):
+                    own = narrowed(x, self._foreign)
+                out = base(x)
+                main.wait_stream(self._side)
+            return out.addmm_(own, up.flatten(1).T)
 
         return project
 

@@ -137,7 +137,7 @@ def test_drafts_are_made_and_checked_inside_graphs(name, form, device, monkeypat
     runner = Backbone(drafting)
     if device == "cpu":
         runner.model._capture(4, 0)
-        runner.engine._overlap = eager.engine._overlap = True
+        runner.engine._overlap = True
     else:
         runner.model.decoder.forward = None  # from here on only a replay can run the layers
         if head := runner.model.decoder.head:
@@ -146,8 +146,9 @@ def test_drafts_are_made_and_checked_inside_graphs(name, form, device, monkeypat
     assert_unchanged(runner, plain, requests)
     drafts = [noting_drafts(each.engine) for each in (runner, eager)]
     for each in (runner, eager):
+        each.engine._overlap = False  # or a draft depends on whether the last step has landed
         run_all(each, requests[:1])
-    assert form == "ngram" or drafts[0] == drafts[1]  # a lookup depends on whether the last step has landed
+    assert drafts[0] == drafts[1] != []
 
 
 def test_the_memory_plan_weighs_a_head_and_its_cache():
