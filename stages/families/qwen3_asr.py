@@ -45,7 +45,7 @@ class Qwen3AsrEar(Ear):
     def __init__(self, folder: Path, context: StageContext, cache_gb: float) -> None:
         settings, most = {"kv_cache_gb": cache_gb, "max_model_len": _LONGEST}, MOST_PLACES[context.device]
         context = replace(context, model=str(folder), revision=None, config=settings, max_batch=most, ports=())
-        checkpoint = Checkpoint(replace(context, hf_overrides={}, load_format="auto"))  # those are the thinker's
+        checkpoint = Checkpoint(replace(context, hf_overrides={}))  # those are the thinker's
         if "thinker_config" in checkpoint.settings:
             raise ConfigError(f"the listener in {folder} is in the form of Qwen's own package; name its -hf edition")
         config, weights, modeling = checkpoint.config, checkpoint.weights, checkpoint.modeling

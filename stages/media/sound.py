@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import struct
+import wave
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +27,9 @@ def open_container(data: bytes, formats: str = _CONTAINERS) -> Any:
 
 
 def decode_sound(data: bytes, rate: int, limits: Limits) -> np.ndarray:
+    if (plain := _plain_wav(data, rate)) is not None:
+        _check_length(round(len(plain) / rate, 3), limits)
+        return plain / np.float32(2**15)
     import av
 
     try:
@@ -51,6 +56,19 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), "flt", "mono")
     frame.sample_rate = rate
     return _mono([frame], new_rate, None)
+
+
+def _plain_wav(data: bytes, rate: int) -> np.ndarray | None:
+    """A whole file of 16-bit mono samples at that rate. FFmpeg would give them in thousands of packets."""
+    try:
+        with wave.open(io.BytesIO(data)) as file:
+            if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, rate):
+                return None
+            count = file.getnframes()
+            pcm = file.readframes(count) if 0 < 2 * count < len(data) else b""
+    except (wave.Error, EOFError, RuntimeError, struct.error):
+        return None
+    return np.frombuffer(pcm, np.int16) if pcm and len(pcm) == 2 * count else None
 
 
 def _check_length(seconds: float, limits: Limits | None, slack: float = 0) -> None:

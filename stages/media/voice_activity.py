@@ -8,7 +8,7 @@ import numpy as np
 
 RATE = 16_000
 FRAME = 512  # samples: 32 ms
-_CONTEXT = 64
+CONTEXT = 64  # samples before a frame, that are heard with it
 
 
 @functools.cache
@@ -27,15 +27,15 @@ class VoiceDetector:
     """Follows one sound, at 16 kHz."""
 
     def __init__(self) -> None:
-        self._samples = np.zeros(_CONTEXT, np.float32)
+        self._samples = np.zeros(CONTEXT, np.float32)
         self._hidden = self._cell = np.zeros((1, 1, 128), np.float32)
 
     def judge(self, *parts: np.ndarray) -> np.ndarray:
         """The probability of speech in each frame that these samples complete."""
         self._samples = np.concatenate([self._samples, *parts])
-        if len(self._samples) < _CONTEXT + FRAME:
+        if len(self._samples) < CONTEXT + FRAME:
             return np.empty(0, np.float32)
-        frames = np.lib.stride_tricks.sliding_window_view(self._samples, _CONTEXT + FRAME)[::FRAME].copy()
+        frames = np.lib.stride_tricks.sliding_window_view(self._samples, CONTEXT + FRAME)[::FRAME].copy()
         self._samples = self._samples[len(frames) * FRAME :].copy()
         inputs = {"input": frames, "h": self._hidden, "c": self._cell}
         chances, self._hidden, self._cell = _model().run(["speech_probs", "hn", "cn"], inputs)

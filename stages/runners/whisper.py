@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import torch
 from pydantic import BaseModel, Field, PositiveFloat
 
 from omnistage.stages.checkpoint import read_config
@@ -14,7 +16,7 @@ from omnistage.stages.errors import ConfigError, InputError, listed, quoted
 from omnistage.stages.families.qwen3_asr import Qwen3AsrEar
 from omnistage.stages.hub import fetch_checkpoint
 from omnistage.stages.media.sound import decode_sound
-from omnistage.stages.media.voice_activity import RATE
+from omnistage.stages.media.voice_activity import FRAME, RATE
 from omnistage.stages.options import Style, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
 from omnistage.stages.speech.ear import Ear, Hearing
@@ -33,7 +35,7 @@ _SLACK_S = 0.02
 class WhisperSettings(BaseModel):
     model: str = DEFAULT_LISTENER
     vad_threshold: float = Field(0.5, ge=0, le=1)
-    kv_cache_gb: PositiveFloat = 1
+    kv_cache_gb: PositiveFloat | None = None
 
 
 def fetch_whisper(context: StageContext) -> Path:
@@ -43,7 +45,16 @@ def fetch_whisper(context: StageContext) -> Path:
         raise ConfigError(
             f"stage {context.stage!r}: {name!r} has model_type {kind!r}, expected {listed(LISTENER_TYPES)}"
         )
-    return fetch_checkpoint(name, revision=revision)
+    return fetch_checkpoint(name, not _is_random(context), revision)
+
+
+def _is_random(context: StageContext) -> bool:
+    """`load_format` is said of the deployment's model, and not of a listener beside it."""
+    return context.load_format == "dummy" and WhisperSettings.model_validate(context.config).model == context.model
+
+
+def _default_cache_gb(context: StageContext) -> float:
+    return max(1, torch.cuda.mem_get_info()[1] * context.gpu_share / 20 / 2**30) if context.device == "cuda" else 1
 
 
 @dataclass
@@ -73,6 +84,7 @@ class _Request:
     parts: deque[_Part]  # that are not yet told
     places: int = 0  # that it holds in the ear
     turns: int = 0  # windows begun
+    is_short: bool = False  # it came with one part
 
     def next_part(self) -> _Part | None:
         return next((part for part in self.parts if part.window and not part.hearing), None)
@@ -94,7 +106,12 @@ class WhisperListener(Runner):
     def __init__(self, context: StageContext) -> None:
         folder, self._limits = fetch_whisper(context), context.limits
         self._settings = settings = WhisperSettings.model_validate(context.config)
-        self.ear: Ear = LISTENER_TYPES[read_config(str(folder))["model_type"]](folder, context, settings.kv_cache_gb)
+        new_ear, self._device = LISTENER_TYPES[read_config(str(folder))["model_type"]], context.device
+        own = replace(context, load_format="dummy" if _is_random(context) else "auto")
+        self.ear: Ear = new_ear(folder, own, settings.kv_cache_gb or _default_cache_gb(context))
+        if context.device == "cuda":
+            torch.set_num_threads(1)  # only the voice detector needs cores, and it takes one for each sound
+        Speech(np.zeros(FRAME, np.float32), 0, context.device)  # loads that detector
         self._windows_a_step = 1 if context.device == "cpu" else 8  # all others wait while they are encoded
         self._hearings: dict[Hearing, Job] = {}  # that have a place
         self._seconds = 0.0
@@ -112,15 +129,17 @@ class WhisperListener(Runner):
                 )
         job.state = request = _Request(style, [], deque())
         for index, samples in enumerate(sounds):
-            speech = Speech(samples, self._settings.vad_threshold)
+            speech = Speech(samples, self._settings.vad_threshold, self._device)
             request.sounds.append(_Sound(speech, style.language))
             windows = speech.windows(_WINDOW, spliced=self.ear.times_words)
             request.parts += [_Part(index, window) for window in windows] or [_Part(index, None)]
+        request.is_short = len(request.parts) == 1
 
     def step(self, jobs: list[Job]) -> bool:
         for _ in range(self._windows_a_step):
-            if waiting := list(filter(self._may_begin, jobs)):
-                self._begin(min(waiting, key=lambda job: (job.priority, job.state.places, job.state.turns)))
+            if not (waiting := self._may_begin(jobs)):
+                break
+            self._begin(min(waiting, key=lambda job: (job.priority, job.state.places, job.state.turns)))
         try:
             self.ear.step()
         except Exception as error:  # to try each job alone would begin its windows again, perhaps for ever
@@ -150,16 +169,18 @@ class WhisperListener(Runner):
             raise InputError("this listener cannot time words: that takes a Whisper", param="timestamp_granularities")
         return style.model_copy(update={"language": language})
 
-    def _may_begin(self, job: Job) -> bool:
+    def _may_begin(self, jobs: list[Job]) -> list[Job]:
         """A long sound takes the places that are spare, but leaves some for newcomers, and slows no short one down."""
-        request, free = job.state, self.ear.places - len(self._hearings)
-        if not free or (part := request.next_part()) is None:
-            return False
-        if not request.places:
-            return True
-        knows_language = request.sounds[part.index].language is not None
-        is_short = (len(other.state.parts) == 1 for other in self._hearings.values())
-        return knows_language and free > self.ear.places // 4 and not any(is_short)
+        if not (free := self.ear.places - len(self._hearings)):
+            return []
+        has_spare = free > self.ear.places // 4 and not any(job.state.is_short for job in self._hearings.values())
+
+        def may(request: _Request) -> bool:
+            if (request.places and not has_spare) or (part := request.next_part()) is None:
+                return False
+            return not request.places or request.sounds[part.index].language is not None
+
+        return [job for job in jobs if may(job.state)]
 
     def _begin(self, job: Job) -> None:
         request, part = job.state, job.state.next_part()

@@ -1,13 +1,15 @@
 """Cuts a recording at its pauses into the windows that a listener hears. A listener invents words for anything else."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from omnistage.stages.chunks import Segment, Word
-from omnistage.stages.media.voice_activity import FRAME, RATE, VoiceDetector
+from omnistage.stages.media.voice_activity import FRAME, RATE
+from omnistage.stages.speech.voice_chances import voice_chances
 
 Said = TypeVar("Said", Segment, Word)
 _BLOCK = 1024 * FRAME  # samples that the detector takes at once
@@ -82,16 +84,19 @@ class Window:
 class Speech:
     """Where in a recording somebody speaks. With a `threshold` of 0, that is wherever it is not silent."""
 
-    def __init__(self, samples: np.ndarray, threshold: float) -> None:
-        self.samples = samples
-        detector, chances, levels = VoiceDetector(), [], []
-        for start in range(0, len(samples), _BLOCK):
-            block = samples[start : start + _BLOCK]
-            block = np.pad(block, (0, -len(block) % FRAME))
-            levels.append(np.abs(block).reshape(-1, FRAME).max(1))
-            # The detector misses a voice that was recorded very softly.
-            chances.append(detector.judge(block / max(levels[-1].max(), _SILENT_PEAK)))
-        self._chances, self._levels = np.concatenate(chances), np.concatenate(levels)
+    def __init__(self, samples: np.ndarray, threshold: float, device: str = "cpu") -> None:
+        self.samples, levels = samples, []
+
+        def blocks() -> Iterator[np.ndarray]:
+            for start in range(0, len(samples), _BLOCK):
+                block = samples[start : start + _BLOCK]
+                block = np.pad(block, (0, -len(block) % FRAME))
+                levels.append(np.abs(block).reshape(-1, FRAME).max(1))
+                # The detector misses a voice that was recorded very softly.
+                yield block / max(levels[-1].max(), _SILENT_PEAK)
+
+        self._chances = voice_chances(blocks(), device)
+        self._levels = np.concatenate(levels)
         self._voiced = np.zeros(len(self._chances), bool)
         # Speech that has begun goes on at a lower probability.
         for start, end in _runs((self._chances >= 0.7 * threshold) & (self._levels >= _SILENT_PEAK)):

@@ -1,4 +1,5 @@
 import io
+import sys
 import time
 import tracemalloc
 import wave
@@ -164,3 +165,14 @@ def test_speed_changes_the_length_and_keeps_the_pitch(speed):
     samples = np.frombuffer(data, "<i2")
     assert len(samples) == pytest.approx(len(tone) / speed, rel=0.05)
     assert np.abs(np.fft.rfft(samples)).argmax() * 24_000 / len(samples) == pytest.approx(440, abs=5)
+
+
+def test_a_plain_wav_file_needs_no_ffmpeg_and_gives_what_ffmpeg_would(monkeypatch):
+    whole = SoundWriter("wav").write(SWEEP, last=True)
+    streamed, cut_off = SoundWriter("wav").write(SWEEP, last=False), whole[:-1001]
+    by_ffmpeg = heard(streamed)
+    assert np.array_equal(heard(cut_off), by_ffmpeg[:-501])
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert np.array_equal(found := heard(whole), by_ffmpeg) and found.dtype == np.float32
+    with pytest.raises(InputError, match="max_audio_seconds is 1"):
+        heard(whole, max_audio_seconds=1)

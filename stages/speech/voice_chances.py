@@ -1,0 +1,59 @@
+"""Silero's voice detector, for whole recordings. ONNX Runtime convolves each frame alone, at several times the cost."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from importlib.metadata import distribution
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from omnistage.stages.media.voice_activity import CONTEXT, FRAME
+
+_STRIDES = (1, 2, 2, 1)
+
+
+class _Silero:
+    """Its convolutions are products over all frames, on the device. Its recurrence suits only a CPU."""
+
+    def __init__(self, device: str) -> None:
+        path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")
+        stored = load_file(str(path))
+        self._basis = stored["stft_conv.weight"][:, 0].to(device)
+        self._convolutions = [
+            (stored[f"conv{number}.weight"].flatten(1).to(device), stored[f"conv{number}.bias"].to(device), stride)
+            for number, stride in enumerate(_STRIDES, 1)
+        ]
+        self.lstm = torch.nn.LSTM(*[stored["lstm_cell.weight_hh"].shape[1]] * 2)
+        self.lstm.load_state_dict({key: stored[f"lstm_cell.{key[:-3]}"] for key in self.lstm.state_dict()})
+        self.last = stored["final_conv.weight"][..., 0], stored["final_conv.bias"]
+        self._stream = torch.cuda.Stream() if device == "cuda" else None  # it need not wait for the listener's steps
+
+    def features(self, samples: Tensor) -> Tensor:
+        """Of the frames that follow the first `CONTEXT` samples."""
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            frames = samples.to(self._basis.device).unfold(0, CONTEXT + FRAME, FRAME)
+            width = self._basis.shape[1]
+            pieces = F.pad(frames, (0, CONTEXT), "reflect").unfold(1, width, width // 2)
+            real, imaginary = F.linear(pieces.contiguous(), self._basis).square_().chunk(2, -1)
+            x = (real + imaginary).sqrt_()
+            for weight, bias, stride in self._convolutions:
+                x = F.linear(F.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2), weight, bias).relu_()
+            return x.cpu()
+
+
+_silero = functools.cache(_Silero)
+
+
+@torch.inference_mode()
+def voice_chances(blocks: Iterable[np.ndarray], device: str) -> np.ndarray:
+    """The probability of speech in each frame of a sound, which comes in blocks of whole frames."""
+    model, samples, state, chances = _silero(device), torch.zeros(CONTEXT), None, []
+    for block in blocks:
+        samples = torch.cat([samples[-CONTEXT:], torch.from_numpy(block).float()])
+        hidden, state = model.lstm(model.features(samples), state)
+        chances.append(F.linear(hidden.relu(), *model.last).sigmoid().flatten())
+    return torch.cat(chances).numpy()

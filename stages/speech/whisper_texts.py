@@ -1,0 +1,71 @@
+"""The texts that Whisper is writing, and the rules of their timestamps. They stay on the device from step to step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.llm.batch import upload
+
+_POSITION, _PROMPT, _TOKENS = range(3)  # a slot's columns: the position that it reads next, its prompt's length, ...
+
+
+class WhisperTexts:
+    """A slot that is free, or whose text has ended, may be stepped too: it stays within its row."""
+
+    def __init__(self, model: Any, slots: int) -> None:
+        """`model` is transformers' own."""
+        config, self._last_position = model.generation_config, model.config.max_target_positions - 1
+        self._first_time, self._end = config.no_timestamps_token_id + 1, config.eos_token_id
+        self._ids = torch.arange(model.config.vocab_size, device=model.device)
+        self._forbidden = torch.isin(self._ids, self._ids[[*(config.suppress_tokens or ()), self._first_time - 1]])
+        latest = getattr(config, "max_initial_timestamp_index", None)
+        self._latest_start = len(self._ids) if latest is None else self._first_time + latest
+        self._rows = self._ids.new_zeros(slots, _TOKENS + self._last_position + 2)
+        self._temperatures = torch.zeros(slots, 1, device=model.device)
+
+    def begin(self, slot: int, prompt: list[int], position: int, temperature: float) -> None:
+        """The decoder has read the prompt before `position`."""
+        row = [position, len(prompt), *prompt]
+        self._rows[slot] = upload(row + [0] * (self._rows.shape[1] - len(row)), self._rows.device)
+        self._temperatures[slot].fill_(temperature)
+
+    def move(self, slot: int, to: int) -> None:
+        for table in (self._rows, self._temperatures):
+            table[to] = table[slot]
+
+    def next_inputs(self, count: int) -> tuple[Tensor, Tensor]:
+        """The first slots' tokens and positions."""
+        positions = self._rows[:count, _POSITION, None]
+        return self._rows[:count, _TOKENS:].gather(1, positions), positions
+
+    def extend(self, logits: Tensor, draws: bool) -> Tensor:
+        """Gives each of the first slots its next token, unless its prompt does. Returns the pick and its logprob."""
+        rows, ids, first_time = self._rows[: len(logits)], self._ids, self._first_time
+        positions, tokens = rows[:, _POSITION, None], rows[:, _TOKENS:]
+        written = positions + 1 - rows[:, _PROMPT, None]
+        lowest, earliest, highest = self._allowed(tokens, positions, written)
+        logits = logits.masked_fill(self._forbidden | (ids < lowest) | (ids > highest), -torch.inf)
+        text, times = logits[:, :first_time], logits[:, first_time:]
+        times.masked_fill_(ids[first_time:] < earliest, -torch.inf)
+        # The chance of a segment's end is spread over many timestamps, so they count together.
+        text.masked_fill_((times.logsumexp(-1) > text.amax(-1))[:, None], -torch.inf)
+        scores = logprobs = logits.log_softmax(-1)
+        if draws:
+            noise = torch.empty_like(logits).exponential_().clamp_min_(1e-30).log_()
+            scores = logprobs.addcmul(self._temperatures[: len(logits)], noise, value=-1)
+        picks = scores.argmax(-1, keepdim=True)
+        tokens.scatter_(1, positions + 1, picks.where(written >= 0, tokens.gather(1, positions + 1)))
+        positions.add_(1).clamp_max_(self._last_position)
+        return torch.cat([picks.float(), logprobs.gather(1, picks)], 1)
+
+    def _allowed(self, tokens: Tensor, positions: Tensor, written: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The lowest id, the earliest timestamp and the highest id. A segment is text between two rising times."""
+        first_time, is_first = self._first_time, written <= 0
+        last, before = (tokens.gather(1, at) for at in (positions, (positions - 1).clamp_min(0)))
+        after_time = (last >= first_time) & ~is_first
+        ends_segment = after_time & (written > 1) & (before < first_time)
+        lowest = is_first * first_time + ends_segment * self._end
+        earliest = tokens.amax(1, keepdim=True) + ~after_time  # timestamps are the highest ids, and no prompt has one
+        highest = torch.full_like(lowest, len(self._ids)).masked_fill(after_time & ~ends_segment, first_time - 1)
+        return lowest, earliest, highest.masked_fill(is_first, self._latest_start)
