@@ -13,7 +13,7 @@ from omnistage.cluster.batch.results import Results
 from omnistage.cluster.batch.senders import Answer, Send
 from omnistage.stages.errors import InputError, StageError
 
-_MOST_BYTES = 2**29  # of the bodies that are ready or in flight
+_MOST_BYTES = 2**30  # of the bodies that are ready or in flight. A scanned page takes 2 MB, or in colour up to 8.
 _TRIES = 3  # when a stage fails under a request
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5
 _SYNC_S = 1

@@ -45,7 +45,10 @@ def batch(
     temperature: Annotated[float | None, typer.Option(help="Default: the checkpoint's own.")] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again what failed before.")] = False,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, help="Requests in flight. Default: twice the LLM's places; 64 with --url.")
+        int | None,
+        typer.Option(
+            min=1, help="Requests in flight. Default: twice the LLM's places, or on CPUs 128 at most; 64 with --url."
+        ),
     ] = None,
     url: Annotated[str | None, typer.Option(help="Send the job to this running server, at low priority.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="OMNISTAGE_API_KEY", help="For --url.")] = None,
@@ -83,7 +86,7 @@ def batch(
     ):
         _survey(input, source, ledger)
         results.go_on(ledger, retry_failed)
-        _finish(source, ledger, results, target, concurrency or target.window, out)
+        _finish(source, ledger, results, target, concurrency, out)
 
 
 @contextlib.contextmanager
@@ -119,7 +122,7 @@ def _survey(input: Path, source: Source, ledger: Ledger) -> None:
 
 
 def _finish(
-    source: Source, ledger: Ledger, results: Results, target: Server | Deployed, window: int, out: Path
+    source: Source, ledger: Ledger, results: Results, target: Server | Deployed, window: int | None, out: Path
 ) -> None:
     (left, pages), tally = ledger.left(), results.tally
     total = left + (before := tally.answered + tally.failed)
@@ -130,7 +133,7 @@ def _finish(
         progress, began = Progress(), time.monotonic()
         showing = asyncio.create_task(batch_progress.show(progress, tally, pages, source.unit))
         try:
-            with contextlib.closing(Engine(window, _PATIENCE_S)) as engine:
+            with contextlib.closing(Engine(window or target.window, _PATIENCE_S)) as engine:
                 await engine.run(ledger.pending(), source, send, results, progress)
         finally:
             showing.cancel()

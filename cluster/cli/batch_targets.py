@@ -20,6 +20,7 @@ from omnistage.stages.graph import REQUEST
 from omnistage.stages.options import Limits
 
 Work = Callable[[Send], Awaitable[None]]
+_MOST_ON_CPUS = 128  # requests in flight. More would only wait, while their max_request_seconds run.
 _MEDIA = ("image", "video", "audio")
 # What changes a model's answers by more than rounding. A job may go on with other devices, ranks and batch sizes.
 _OF_THE_DEPLOYMENT = {"revision", "hf_overrides", "load_format"}
@@ -68,6 +69,8 @@ class Deployed:
         self._job = f"omnistage-batch-{hashlib.sha256(job).hexdigest()[:12]}"
 
     def run(self, work: Work, needs: Collection[str]) -> None:
+        import ray
+
         from omnistage.cluster.runtime import ray_cluster
         from omnistage.cluster.runtime.deploy import deploy
 
@@ -75,6 +78,8 @@ class Deployed:
             with terminal.progress() as progress:
                 deploying = deploy(self.blueprint_for(needs), self._address, progress=progress, job=self._job)
                 service = stack.enter_context(deploying)
+            if self._blueprint.deployment.device == "cpu" or not ray.cluster_resources().get("GPU"):
+                self.window = min(self.window, _MOST_ON_CPUS)
             if ray_cluster.embedded:
                 stack.enter_context(ray_cluster.ending_with_ray())
             client = stack.enter_context(contextlib.closing(Client(service)))

@@ -24,6 +24,7 @@ from omnistage.stages.llm.spec import expect
 from omnistage.stages.weights.reader import Weights
 
 _TOWER_EPS = 1e-5
+_AS_BYTES = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # a page's floats are made on the device
 
 
 class LightOnOcrVision(VisionEncoder):
@@ -62,14 +63,14 @@ class LightOnOcrVision(VisionEncoder):
         most = min(self._most_pixels, LOW_DETAIL_PIXELS) if low_detail else self._most_pixels
         within_most = int(math.sqrt(most * max(picture.size) / min(picture.size)))
         size = {"longest_edge": min(self._processor.size["longest_edge"], within_most)}
-        pixels = self._processor(picture, size=size, return_tensors="pt")["pixel_values"][0]
+        pixels = self._processor(picture, size=size, **_AS_BYTES)["pixel_values"][0]
         if min(pixels.shape[1:]) < row_side:  # or a dot or a sliver would have no row
             pixels = F.interpolate(pixels[None], [max(side, row_side) for side in pixels.shape[1:]])[0]
         rows = math.prod(side // row_side for side in pixels.shape[1:])
         return Prepared({"pixels": pixels}, np.full(rows, self.placeholder))
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
-        pictures = [upload(item.inputs["pixels"], self.device, self.dtype) for item in items]
+        pictures = [self._normalised(item.inputs["pixels"]) for item in items]
         grids = [[side // self._patch for side in pixels.shape[1:]] for pixels in pictures]
         x = self._embed(torch.cat([F.unfold(pixels, self._patch, stride=self._patch).T for pixels in pictures]))
         layout = packed(torch.tensor([[1, *grid] for grid in grids]), 1, self.device)
@@ -78,6 +79,11 @@ class LightOnOcrVision(VisionEncoder):
         x = self._norm(run_blocks(self._blocks, x, lambda qkv: attend(qkv, layout["cu_seqlens"], layout["max_seqlen"])))
         squares = map(self._squares, x.split([math.prod(grid) for grid in grids]), grids)
         return self._project(torch.cat(list(squares)))[:, None]
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        own = self._processor
+        scaling = own.do_rescale, own.rescale_factor, own.do_normalize, tuple(own.image_mean), tuple(own.image_std)
+        return own.rescale_and_normalize(upload(pixels, self.device, torch.uint8), *scaling).to(self.dtype)
 
     def _squares(self, x: Tensor, grid: list[int]) -> Tensor:
         """An odd last line or column of patches is attended to, and then left out."""
