@@ -35,6 +35,8 @@ class Report:
         rows = [(key, *(f"{c[key]:.4g}" if key in c else "" for c in columns)) for key in next(iter(columns))]
         terminal.print_table(["Figure", *self.figures], rows)
         points, timings = self._points()
+        if not points:
+            return
         rows = [
             (
                 *(f"{point[key]:.0f}" for key in ("streams", "requests", "tokens_per_s", "stalled")),
@@ -64,4 +66,4 @@ class Report:
 
     def _points(self) -> tuple[list[dict[str, Any]], list[str]]:
         points = [load.summary() for load in self.curve]
-        return points, [timing for timing in _TIMINGS if timing in points[0]]
+        return points, [timing for timing in _TIMINGS if points and timing in points[0]]

@@ -23,7 +23,7 @@ from omnistage.cluster.bench.workloads import asking, measure_omni, measure_vl, 
 from omnistage.cluster.plan.blueprint import draw_up
 from omnistage.cluster.plan.deployment import DEFAULT_MODEL
 from omnistage.configs import SHAPES
-from omnistage.stages.agreement import measure_agreement
+from omnistage.stages.agreement import Agreement, measure_agreement
 from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.runner import StageContext
 
@@ -112,7 +112,10 @@ def cpu(baseline: bool, say: Say) -> Report:
 
 @contextlib.contextmanager
 def random_checkpoint(
-    shape: Path | None, real_shape: str, quantization: str | None = None
+    shape: Path | None,
+    real_shape: str,
+    quantization: str | None = None,
+    write: Callable[[Path, Path], None] = write_stand_in,
 ) -> Iterator[tuple[StageContext, Report]]:
     """A checkpoint of random weights, and a report to fill in."""
     on_gpu = torch.cuda.is_available()
@@ -124,7 +127,7 @@ def random_checkpoint(
     hardware = torch.cuda.get_device_name() if on_gpu else "CPU"
     setting = own_setting(hardware, shape=shape.name, weights="random", **config)
     with tempfile.TemporaryDirectory(prefix="omnistage-bench-") as folder:
-        write_stand_in(Path(folder), shape)
+        write(Path(folder), shape)
         context = StageContext(stage="thinker", model=folder, device=device, dtype=dtype, load_format="dummy")
         yield replace(context, config=config), Report(setting, {}, [])
 
@@ -140,10 +143,13 @@ def checked_server(
 ) -> Iterator[tuple[Server, Target]]:
     with serving(deployment_of(context, longest)) as server:
         say("Checking the logits against the PyTorch definitions, while the server starts")
-        agreement = measure_agreement(replace(context, hf_overrides=check_overrides))
-        say(f"Error against float32: ours {agreement.ours:.2e}, PyTorch's bfloat16 {agreement.pytorch:.2e}")
-        if not agreement.holds:
-            raise StageError("the logits do not agree with the PyTorch definitions, so nothing was timed")
-        report.checks["logit_error"] = agreement._asdict()
+        require_agreement(measure_agreement(replace(context, hf_overrides=check_overrides)), report, say)
         server.wait_until_healthy()
         yield server, Target(server.url, MODEL_NAME, say, curve=report.curve)
+
+
+def require_agreement(agreement: Agreement, report: Report, say: Say) -> None:
+    say(f"Error against float32: ours {agreement.ours:.2e}, PyTorch's bfloat16 {agreement.pytorch:.2e}")
+    if not agreement.holds:
+        raise StageError("the logits do not agree with the PyTorch definitions, so nothing was timed")
+    report.checks["logit_error"] = agreement._asdict()

@@ -14,13 +14,16 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def bench(
     workload: Annotated[
-        Literal["vl", "video", "omni", "cpu"],
-        typer.Argument(help="Qwen2.5-VL-7B on pictures or a clip, Qwen3-Omni-30B-A3B, or the default pipeline."),
+        Literal["vl", "video", "omni", "qwen35", "ocr", "asr", "cpu"],
+        typer.Argument(
+            help="Qwen2.5-VL-7B on pictures or a clip, Qwen3-Omni-30B-A3B, Qwen3.5-9B, LightOnOCR on PDFs, "
+            "Whisper on long recordings, or the default pipeline."
+        ),
     ] = "vl",
     report: Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot latency against load, as PNG, SVG or PDF.")] = None,
     streams: Annotated[
-        int | None, typer.Option(min=2, max=256, help="Clients in the figures under load. Default: 64.")
+        int | None, typer.Option(min=2, max=256, help="Clients in the figures under load. Default: 64; 256 for ocr.")
     ] = None,
     baseline: Annotated[bool, typer.Option(help="For vl and cpu, time transformers too.")] = True,
     shape: Annotated[
@@ -33,6 +36,7 @@ def bench(
     model: Annotated[str | None, typer.Option(help="The model's name at --url.")] = None,
     api_key: Annotated[str | None, typer.Option(help="The key for --url.")] = None,
     extra: Annotated[str | None, typer.Option(help="JSON keys for each body sent to --url; null removes one.")] = None,
+    pages: Annotated[int | None, typer.Option(min=1, max=2000, help="For ocr. Default: 1,000.")] = None,
 ) -> None:
     """Measure speed at an HTTP client."""
     from omnistage.cluster.bench.report import Report
@@ -48,11 +52,17 @@ def bench(
         raise InputError("the cpu benchmark is fixed: it takes no --url, --shape or --streams")
     if workload == "video" and (url or streams):
         raise InputError("the video benchmark times one stream on its own servers: it takes no --url or --streams")
+    if workload in ("qwen35", "ocr", "asr") and url:
+        raise InputError(f"the {workload} benchmark starts its own server: it takes no --url")
+    if workload in ("ocr", "asr") and plot:
+        raise InputError(f"the {workload} benchmark times one load, so there is nothing to --plot")
+    if pages and workload != "ocr":
+        raise InputError("--pages goes with ocr")
     if quantization and (url or workload not in ("vl", "omni")):
         raise InputError("--quantization goes with vl or omni, and no --url")
     if not url and (model or api_key or extra):
         raise InputError("--model, --api-key and --extra go with --url")
-    say, streams = terminal.errors.print, streams or 64
+    say, streams = terminal.errors.print, streams or (256 if workload == "ocr" else 64)
     if url:
         if shape or not model or not url.startswith(("http://", "https://")):
             raise InputError("--url must begin with http:// or https://; it needs --model, and takes no --shape")
@@ -60,7 +70,7 @@ def bench(
         figures = (measure_vl if workload == "vl" else measure_omni)(target, streams)
         found = Report({"url": url}, {model: figures}, target.curve)
     else:
-        from omnistage.cluster.bench import suites
+        from omnistage.cluster.bench import asr, ocr, qwen35, suites
 
         match workload:
             case "vl":
@@ -69,6 +79,12 @@ def bench(
                 found = suites.video(shape, say)
             case "omni":
                 found = suites.omni(shape, streams, say, quantization)
+            case "qwen35":
+                found = qwen35.qwen35(shape, streams, say)
+            case "ocr":
+                found = ocr.ocr(shape, pages or 1000, streams, say)
+            case "asr":
+                found = asr.asr(shape, streams, say)
             case "cpu":
                 found = suites.cpu(baseline, say)
     found.print()

@@ -1,0 +1,59 @@
+"""Qwen3.5-9B's decode step, against the time to read its weights once."""
+
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from torch import Tensor
+
+from omnistage.cluster.bench import workloads
+from omnistage.cluster.bench.report import Report
+from omnistage.cluster.bench.suites import Say, checked_server, random_checkpoint
+from omnistage.cluster.bench.workloads import text_body
+
+_LONG_PROMPT, _READS = 2000, 8
+_PROBE_BYTES = {"cuda": 2**32, "cpu": 2**28}  # far more than any cache holds
+
+
+def qwen35(shape: Path | None, streams: int, say: Say) -> Report:
+    fewer_layers = {"text_config": {"num_hidden_layers": 4}}  # so that float32 fits too
+    with random_checkpoint(shape, "qwen3.5-9b.json") as (context, report):
+        weights = weights_read(Path(context.model)) * getattr(torch, context.dtype).itemsize
+        rate = read_rate(context.device)  # its memory goes back with that of the check
+        with checked_server(context, _LONG_PROMPT + 48, {} if shape else fewer_layers, report, say) as (_, target):
+            target.load(text_body, streams, streams)  # warms up
+            alone = target.point(text_body, 1, workloads.SINGLE_RUNS)
+            together = target.point(text_body, streams, workloads.ROUNDS * streams)
+            prompted = target.load(partial(text_body, _LONG_PROMPT, 1), 1, workloads.SINGLE_RUNS)
+        step, floor = alone.median("decode_step_ms"), 1000 * weights / rate
+        report.figures["omnistage"] = {
+            "qwen35_step_over_floor": step / floor,
+            "qwen35_decode_step_ms": step,
+            "qwen35_floor_ms": floor,
+            "qwen35_read_tb_per_s": rate / 1e12,
+            f"qwen35_tokens_per_s_{streams}": together.tokens_per_s,
+            f"qwen35_first_token_ms_{_LONG_PROMPT}": prompted.median("first_token_ms"),
+        }
+    return report
+
+
+def weights_read(folder: Path) -> int:
+    """By a step of a dense model: its layers and its head, but not its embeddings."""
+    config = transformers.AutoConfig.from_pretrained(folder).text_config
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    return sum(weight.numel() for part in (model.model.layers, model.lm_head) for weight in part.parameters())
+
+
+def read_rate(device: str) -> float:
+    """Bytes a second, by the quicker of two ways to read a matrix."""
+    matrix = torch.ones(_PROBE_BYTES[device] // 4 // 4096, 4096, device=device)
+
+    def seconds(read: Callable[[], Tensor]) -> float:
+        """Only the last read is waited for."""
+        return min(timeit.repeat(lambda: float([read() for _ in range(_READS)][-1].sum()), number=1, repeat=3)) / _READS
+
+    return matrix.nbytes / min(seconds(matrix.sum), seconds(partial(matrix.mv, matrix[0])))
