@@ -29,6 +29,9 @@ def look_up(model: str, overrides: Mapping[str, Any], revision: str | None = Non
     config = read_config(model, overrides, revision)
     if config.get("model_type") in ("whisper", "qwen3_asr"):
         return _speech_model(config["model_type"], "listener", {"model": model})
+    if config.get("model_type") == "qwen3_tts":
+        graph = load_graph(GRAPHS / "qwen3_tts.json").without(["cloner"] * (config.get("tts_model_type") != "base"))
+        return ModelFacts("qwen3_tts", graph, ("listener", "cloner"), frozenset())
     try:
         family = family_of(config.get("model_type", ""))
     except ConfigError as error:

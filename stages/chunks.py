@@ -146,6 +146,23 @@ class Audio:
 
 
 @dataclass(frozen=True)
+class Reference:
+    """A recording of a voice that is to be cloned. Without its words, only the timbre is taken."""
+
+    sound: Medium
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class SpeakerCodes:
+    """A `Reference`, encoded."""
+
+    speaker: np.ndarray  # [hidden]
+    frames: np.ndarray  # [frames, groups]; none if there is no text
+    text: str = ""
+
+
+@dataclass(frozen=True)
 class Word:
     start: float
     end: float

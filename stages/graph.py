@@ -24,6 +24,7 @@ REQUEST_FIELDS: dict[str, PortKind] = {
     "video": "image",
     "sampling": "request",
     "voice": "request",
+    "ref_audio": "request",  # a voice to clone
     "style": "request",
     "llm_request": "request",
 }

@@ -75,6 +75,8 @@ class TalkerSampling(_SharedField):
 class Style(_SharedField):
     speed: float = Field(1.0, ge=0.25, le=4.0)
     language: str | None = None
+    instructions: str = ""  # how a voice is to sound
+    task_type: str | None = None  # the kind of Qwen3-TTS checkpoint that the client expects
     transcript_hint: str | None = None
     transcript_temperature: float = Field(0, ge=0, le=1)
     transcript_task: Literal["transcribe", "translate"] = "transcribe"  # into English

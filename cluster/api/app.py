@@ -80,7 +80,7 @@ def create_app(
         app.include_router(routes.router, dependencies=security, responses=replies.FAILURES)
     app.add_api_websocket_route("/v1/realtime", realtime.converse)
     app.router.add_websocket_route(
-        "/v1/audio/speech/stream", partial(speech_socket.speak, dispatcher, journal.conversations)
+        "/v1/audio/speech/stream", partial(speech_socket.speak, dispatcher, settings, journal.conversations)
     )
     app.add_middleware(Admission, dispatcher)
     app.add_middleware(Gate, dispatcher, settings, api_key, secrets, journal)

@@ -13,13 +13,15 @@ from omnistage.cluster.api.bodies import Body
 from omnistage.cluster.api.client_secrets import SESSION_KEY
 from omnistage.cluster.api.errors import ApiError, as_api_error, check_model, validated
 from omnistage.cluster.api.gate import CALL_KEY, CALLER_KEY
+from omnistage.cluster.api.media_urls import MediaLoader
 from omnistage.cluster.api.pacing import backlogs
 from omnistage.cluster.api.sound import SoundOut
 from omnistage.cluster.api.speech import OPENAI_MODELS, SpeechOptions
+from omnistage.cluster.plan.deployment import ServerSettings
 from omnistage.cluster.requests.dispatcher import Dispatcher, terminal
 from omnistage.cluster.requests.flow import Flow
 from omnistage.cluster.telemetry.records import Conversations
-from omnistage.stages.chunks import SAMPLE_RATE, Text
+from omnistage.stages.chunks import SAMPLE_RATE, Reference, Text
 from omnistage.stages.errors import OverloadedError
 from omnistage.stages.media.encoding import SoundFormat
 from omnistage.stages.prompts.sentences import PAUSE_S, first_sentence
@@ -41,11 +43,11 @@ class _Input(Body):
     text: str = ""
 
 
-async def speak(dispatcher: Dispatcher, tally: Conversations, socket: WebSocket) -> None:
+async def speak(dispatcher: Dispatcher, settings: ServerSettings, tally: Conversations, socket: WebSocket) -> None:
     """An error before the handshake's end becomes its HTTP status, in the gate."""
     if SESSION_KEY in socket.scope:
         raise ApiError("a client secret opens only /v1/realtime", status=401, code="invalid_api_key")
-    session = _Session(dispatcher, socket)
+    session = _Session(dispatcher, settings, socket)
     if tally.open >= (most := dispatcher.service.limits.max_connections):
         raise OverloadedError(f"{tally.open} sockets are open, and max_connections is {most}")
     tally.open += 1
@@ -59,10 +61,12 @@ async def speak(dispatcher: Dispatcher, tally: Conversations, socket: WebSocket)
 
 
 class _Session:
-    def __init__(self, dispatcher: Dispatcher, socket: WebSocket) -> None:
+    def __init__(self, dispatcher: Dispatcher, settings: ServerSettings, socket: WebSocket) -> None:
         self._dispatcher, self._socket, self._limits = dispatcher, socket, dispatcher.service.limits
         self._wanted = [terminal(dispatcher.service.graph, "audio")]
         self._call, self._caller = socket.scope[CALL_KEY], socket.scope[CALLER_KEY]
+        self._media_hosts = settings.allowed_media_hosts
+        self._reference: Reference | None = None
         self._sentences = asyncio.Queue[str | None]()
 
     async def run(self) -> dict[str, Any]:
@@ -71,6 +75,8 @@ class _Session:
         try:
             config = validated(_Config, await self._receive())
             check_model(config.model, self._dispatcher.service, OPENAI_MODELS)
+            loader = MediaLoader(self._media_hosts, self._limits)
+            self._reference = await config.reference(self._dispatcher.service.graph, loader)
             tasks += map(asyncio.create_task, (self._read(), self._say_all(config)))
             return {"type": "session.done", "total_sentences": await next(asyncio.as_completed(tasks))}
         except (WebSocketDisconnect, ConnectionError):
@@ -128,7 +134,7 @@ class _Session:
     def _start(self, config: _Config, sentence: str, index: int) -> Flow:
         if self._caller.revoked:
             raise ApiError("the API key was revoked", status=401, code="invalid_api_key")
-        fields, ports = config.to_say(Text(sentence), self._dispatcher.service.graph)
+        fields, ports = config.to_say(Text(sentence), self._reference, self._dispatcher)
         return self._dispatcher.start(
             fields,
             self._wanted,

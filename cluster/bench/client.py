@@ -1,4 +1,4 @@
-"""Sends streamed chat requests, and notes when each part of a reply arrives."""
+"""Sends streamed requests, and notes when each part of a reply arrives."""
 
 import asyncio
 import base64
@@ -52,13 +52,18 @@ class Trace:
 
 
 async def run_streams(
-    url: str, bodies: Sequence[bytes], streams: int, api_key: str | None = None, starts: Sequence[float] = ()
+    url: str,
+    bodies: Sequence[bytes],
+    streams: int,
+    api_key: str | None = None,
+    starts: Sequence[float] = (),
+    speech: bool = False,
 ) -> tuple[list[Trace], float]:
     """Each of `streams` clients sends its next request when its last has ended. Also returns the time taken.
 
-    With `starts`, each client begins at its own second, and sends one request.
+    With `starts`, each client begins at its own second, and sends one request. With `speech`, they go to that route.
     """
-    waiting, traces = list(reversed(bodies)), []
+    waiting, traces, send = list(reversed(bodies)), [], _hear if speech else _send
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
     async with aiohttp.ClientSession(
@@ -67,11 +72,11 @@ async def run_streams(
 
         async def client() -> None:
             while waiting:
-                traces.append(await _send(session, url, waiting.pop()))
+                traces.append(await send(session, url, waiting.pop()))
 
         async def arrival(start: float, body: bytes) -> None:
             await asyncio.sleep(start)
-            traces.append(await _send(session, url, body))
+            traces.append(await send(session, url, body))
 
         began = time.perf_counter()
         try:
@@ -91,6 +96,22 @@ async def _send(session: aiohttp.ClientSession, url: str, body: bytes) -> Trace:
                 trace.end = time.perf_counter() - sent
                 _note(trace, from_json(line[5:]))
     return trace
+
+
+async def _hear(session: aiohttp.ClientSession, url: str, body: bytes) -> Trace:
+    trace, sent = Trace(), time.perf_counter()
+    async with session.post(f"{url}/v1/audio/speech", data=body) as response:
+        if response.status != 200:
+            raise StageError(f"the server answered {response.status}: {await response.text()}")
+        async for pcm in response.content.iter_any():
+            trace.end = time.perf_counter() - sent
+            trace.audio.append((trace.end, len(pcm) / 2 / SAMPLE_RATE))
+    return trace
+
+
+def hear_streams(url: str, bodies: Sequence[bytes], streams: int) -> list[Trace]:
+    """For a process of its own, which imports no more than this file does."""
+    return asyncio.run(run_streams(url, bodies, streams, speech=True))[0]
 
 
 def _note(trace: Trace, event: dict) -> None:

@@ -72,6 +72,11 @@ def write_preprocessor(folder: Path, config: Mapping[str, Any]) -> None:
 
 def write_stand_in(folder: Path, shape: Path) -> None:
     config = read_document(shape)
+    codec = config.pop("speech_tokenizer", None)  # Qwen3-TTS keeps it in a folder of that name
     (folder / "config.json").write_text(json.dumps(config))
+    if codec:
+        (folder / "speech_tokenizer").mkdir()
+        (folder / "speech_tokenizer/config.json").write_text(json.dumps(codec))
+        return write_tokenizer(folder, config["talker_config"]["text_vocab_size"])
     write_tokenizer(folder, config.get("thinker_config", config)["text_config"]["vocab_size"])
     write_preprocessor(folder, config)

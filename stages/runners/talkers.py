@@ -21,6 +21,7 @@ from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContex
 from omnistage.stages.speech.engine import Speech, SpeechEngine
 from omnistage.stages.speech.talker import CodecTalker, Opening, Talker
 
+PREDICTOR_ALIASES = {f"subtalker_{key}": f"cp_{key}" for key in ("temperature", "top_k", "top_p")}
 _OPENINGS_PER_STEP = 9
 
 
@@ -186,7 +187,6 @@ class _TalkerRunner(SpeechRunner):
 
 
 def _declare(name: str, predictor: bool) -> Declaration:
-    predictor_keys = {f"subtalker_{key}": f"cp_{key}" for key in ("temperature", "top_k", "top_p")}
     return Declaration(
         name=name,
         kind="autoregressive",
@@ -204,7 +204,7 @@ def _declare(name: str, predictor: bool) -> Declaration:
         },
         batches=True,
         sampling_keys=tuple(key for key in TalkerSampling.model_fields if predictor or not key.startswith("cp_")),
-        request_aliases={"speaker": "voice"} | (predictor_keys if predictor else {}),
+        request_aliases={"speaker": "voice"} | (PREDICTOR_ALIASES if predictor else {}),
         gpu_weight=3,
         settings=EngineSettings,
         download=download_checkpoint,

@@ -1,0 +1,1 @@
+"""Qwen3-TTS, which is a voice and no thinker. transformers lacks it, so its reference is the `qwen-tts` package."""

@@ -1,0 +1,149 @@
+"""Qwen3-TTS's talker. Each position adds a token of text to a code, or to a whole frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnistage.stages.checkpoint import Checkpoint
+from omnistage.stages.chunks import SpeakerCodes
+from omnistage.stages.errors import InputError, PromptTooLongError, listed, quoted
+from omnistage.stages.families.qwen3_tts.published import TtsConfig, parsed
+from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.model import Layout, Model
+from omnistage.stages.llm.sampler import Policy
+from omnistage.stages.llm.spec import describe
+from omnistage.stages.options import Style
+from omnistage.stages.prompts.chat import ChatTemplate
+from omnistage.stages.speech.predictor import CodePredictor
+from omnistage.stages.speech.talker import CodecTalker, Opening
+
+_CONTROL_CODES = 1024  # the end of the talker's vocabulary
+_TASKS = {"base": "Base", "custom_voice": "CustomVoice", "voice_design": "VoiceDesign"}
+_LANGUAGES = {
+    "zh": "chinese", "en": "english", "de": "german", "it": "italian", "pt": "portuguese",
+    "es": "spanish", "ja": "japanese", "ko": "korean", "fr": "french", "ru": "russian",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a request's text is to be said."""
+
+    preamble: list[int]  # the instructions and the role, which have no codes beside them
+    codes: list[int]  # the language, and a named voice
+    clone: SpeakerCodes | None
+    heard: list[int]  # the words of the clone's recording
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    spec, weights = describe(parsed(TtsConfig, checkpoint).talker_config, qk_norm=True), checkpoint.weights
+    return Layout(spec, weights.under("talker.model."), (weights, "talker.codec_head.weight"), "codec_embedding.weight")
+
+
+class TtsTalker(CodecTalker):
+    temperature, top_k, top_p = 0.9, 50, 1.0
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._config = checkpoint, (config := parsed(TtsConfig, checkpoint))
+        talker, weights, context = config.talker_config, checkpoint.weights.under("talker."), checkpoint.context
+        hidden, text = talker.hidden_size, talker.text_hidden_size
+        self._text_embedding = weights.read("model.text_embedding.weight", (talker.text_vocab_size, text))
+        self._up, self._down = (
+            (weights.read(f"{name}.weight", (width, text)), weights.read(f"{name}.bias", (width,)))
+            for name, width in (("text_projection.linear_fc1", text), ("text_projection.linear_fc2", hidden))
+        )
+        self.model = model = Model(layout(checkpoint), context)
+        self._predictor = CodePredictor(
+            talker.code_predictor_config,
+            weights.under("code_predictor."),
+            model.kernels,
+            context.max_batch,
+            graphs=model.graphs is not None,
+            width=hidden,
+        )
+        checkpoint.refuse_unread("talker.")
+        self._template = ChatTemplate(checkpoint.tokenizer, True)
+        self.pad_row = self._projected(self._text_embedding[config.tts_pad_token_id][None]).cpu()
+        self.voices, self.end_codes = tuple(talker.spk_id) or ("default",), (talker.codec_eos_token_id,)
+        self.forbid(range(talker.vocab_size - _CONTROL_CODES, talker.vocab_size))
+        self.clones = config.tts_model_type == "base"
+        self.takes_instructions = not self.clones and config.tts_model_size != "0b6"
+
+    def default_sampling(self) -> dict[str, Any]:
+        given = self._checkpoint.json("generation_config.json")
+        defaults = {"repetition_penalty": given.get("repetition_penalty", 1.05), "min_audio_length": 2}
+        for ours, theirs, switch in (("talker_", "", "do_sample"), ("cp_", "subtalker_", "subtalker_dosample")):
+            for key in ("temperature", "top_k", "top_p"):
+                defaults[ours + key] = given.get(theirs + key, getattr(self, key))
+            defaults[f"{ours}temperature"] *= given.get(switch, True)
+        return defaults | {"max_audio_length": given.get("max_new_tokens", 2048)}
+
+    def encode(self, text: str) -> list[int]:
+        return self._template.encode_literal(text)
+
+    def manner(self, voice: str, style: Style, clone: SpeakerCodes | None) -> Manner:
+        config, talker, task = self._config, self._config.talker_config, _TASKS[self._config.tts_model_type]
+        if style.task_type not in (None, task):
+            raise InputError(f"task_type is {style.task_type!r}, but this checkpoint's is {task!r}", param="task_type")
+        if clone and not self.clones:
+            raise InputError(f"a {task} checkpoint cannot clone a voice; a Base one can", param="ref_audio")
+        if self.clones and not (clone or talker.spk_id):
+            raise InputError("a Base checkpoint has no voice of its own: give it ref_audio", param="ref_audio")
+        preamble = [config.im_start_token_id, *self.encode("assistant\n")]
+        if style.instructions:
+            asked = self.encode(f"user\n{style.instructions}")
+            preamble = [config.im_start_token_id, *asked, config.im_end_token_id, *self.encode("\n"), *preamble]
+        heard = self.encode(clone.text) if clone else []
+        if (length := len(preamble) + len(heard)) >= (most := self.model.max_length):
+            raise PromptTooLongError(f"instructions and ref_text take {length} tokens, and max_model_len is {most}")
+        language = self._language(style.language or "auto", "" if clone else voice)
+        thought = talker.codec_think_id if language else talker.codec_nothink_id
+        codes = [thought, talker.codec_think_bos_id, *language, talker.codec_think_eos_id]
+        return Manner(preamble, codes + ([talker.spk_id[voice]] if talker.spk_id and not clone else []), clone, heard)
+
+    def opening(self, manner: Manner, text: list[int]) -> tuple[Opening, Sequence[Tensor]]:
+        """Also gives the rows of the text that did not fit beside it, one for each frame that follows.
+
+        A clone's text runs beside its recording's frames and on. Any other voice reads all of it first.
+        """
+        config, talker, device = self._config, self._config.talker_config, self.model.device
+        words, pad = [*manner.heard, *text, config.tts_eos_token_id], config.tts_pad_token_id
+        pads = 1 if manner.clone else 1 + len(words)
+        codes = self.model.embed(upload([*manner.codes, *[talker.codec_pad_id] * pads, talker.codec_bos_id], device))
+        if clone := manner.clone:
+            speaker, frames = upload(clone.speaker[None], device, codes.dtype), upload(clone.frames, device)
+            parts = [codes[:-2], speaker, codes[-2:]]
+            if len(frames):
+                parts.append(self._predictor.embed(frames[:, 1:], self.model.embed(frames[:, 0])))
+            codes = torch.cat(parts)
+        ids = [*manner.preamble, *[pad] * (len(manner.codes) + bool(clone)), config.tts_bos_token_id, *words]
+        length = len(manner.preamble) + len(codes)
+        rows = self._projected(F.embedding(upload(ids + [pad] * (length - len(ids)), device), self._text_embedding))
+        rows[len(manner.preamble) : length] += codes
+        later = rows[length:].cpu().split(1) if len(rows) > length else ()
+        return Opening(rows[:length], np.tile(np.arange(length), (3, 1))), later
+
+    def frames(self, rows: Sequence[int], first_codes: Tensor, policies: Sequence[Policy]) -> tuple[Tensor, Tensor]:
+        others, embeds = self._predictor.predict(self.model.hidden(rows), self.model.embed(first_codes), policies)
+        return torch.cat([first_codes[:, None], others], 1), embeds
+
+    def inputs(self, frame_embeds: Tensor, text_rows: Tensor) -> Tensor:
+        return frame_embeds + text_rows
+
+    def _projected(self, embeds: Tensor) -> Tensor:
+        return F.linear(F.silu(F.linear(embeds, *self._up)), *self._down)
+
+    def _language(self, asked: str, voice: str) -> list[int]:
+        """Its code, or none if the talker is to tell by the text. Some voices speak Chinese in a dialect."""
+        talker, name = self._config.talker_config, _LANGUAGES.get(asked.lower(), asked.lower())
+        known = ["auto", *(own for own in talker.codec_language_id if "dialect" not in own)]
+        if name not in known:
+            raise InputError(f"language is {quoted(asked)}, expected one of {listed(known)}", param="language")
+        if name in ("auto", "chinese"):
+            name = talker.spk_is_dialect.get(voice) or name
+        return [] if name == "auto" else [talker.codec_language_id[name]]

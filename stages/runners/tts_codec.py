@@ -1,0 +1,118 @@
+"""`qwen3_tts.cloner` makes codes of a recording, and `qwen3_tts.code2wav` sound of codes."""
+
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, Field
+
+from omnistage.stages.chunks import SAMPLE_RATE, Audio, Reference, SpeakerCodes
+from omnistage.stages.errors import InputError
+from omnistage.stages.families.qwen3_tts.cloner import Cloner
+from omnistage.stages.families.qwen3_tts.published import CodecCheckpoint, download_codec
+from omnistage.stages.families.qwen3_tts.vocoder import Vocoder
+from omnistage.stages.kernels import kernels_for
+from omnistage.stages.llm.batch import upload
+from omnistage.stages.media.sound import decode_sound
+from omnistage.stages.prompts.sentences import PAUSE_S
+from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
+from omnistage.stages.runners.code2wav import Code2WavRunner, Code2WavSettings
+from omnistage.stages.speech.code2wav import STEP_FRAMES
+
+_SHORTEST_S = 1
+_VOICES_KEPT = 256  # each takes some 50 kB at most
+
+
+class ClonerSettings(BaseModel):
+    max_audio_seconds: float = Field(30, ge=_SHORTEST_S)
+
+
+class ClonerRunner(Runner):
+    declaration = Declaration(
+        name="qwen3_tts.cloner",
+        kind="engine",
+        ports={"speaker_codes": "codec"},
+        inputs={"ref_audio": Input(("request",), mandatory=True)},
+        batches=True,
+        gpu_weight=0.5,
+        settings=ClonerSettings,
+        download=download_codec,
+        outline=Cloner,
+    )
+
+    def __init__(self, context: StageContext) -> None:
+        self._cloner = Cloner(context)
+        longest = min(ClonerSettings.model_validate(context.config).max_audio_seconds, context.limits.max_audio_seconds)
+        self._limits = context.limits.model_copy(update={"max_audio_seconds": longest})
+        self._kept: OrderedDict[tuple[str, bytes, bool], SpeakerCodes] = OrderedDict()
+
+    def prepare(self, job: Job) -> None:
+        """A socket sends its recording with every sentence, so most are known."""
+        job.state = self._kept.get(_key(job))
+        if job.state is None:
+            try:
+                job.state = decode_sound(job.value("ref_audio").sound.data, SAMPLE_RATE, self._limits)
+                if (seconds := len(job.state) / SAMPLE_RATE) < _SHORTEST_S:
+                    raise InputError(f"it lasts {seconds:.2f} s, expected at least {_SHORTEST_S}")
+            except InputError as error:
+                raise InputError(f"ref_audio: {error}", param="ref_audio") from None
+
+    @torch.inference_mode()
+    def step(self, jobs: list[Job]) -> bool:
+        job, cloner = min(jobs, key=lambda job: not isinstance(job.state, SpeakerCodes)), self._cloner
+        reference: Reference = job.value("ref_audio")
+        codes = self._kept.pop(key := _key(job), job.state)
+        if not isinstance(codes, SpeakerCodes):
+            frames = cloner.frames(codes) if reference.text else np.empty((0, cloner.groups), np.int64)
+            codes = SpeakerCodes(cloner.speaker(codes), frames)
+        self._kept[key] = codes
+        if len(self._kept) > _VOICES_KEPT:
+            self._kept.popitem(last=False)
+        job.emit("speaker_codes", replace(codes, text=reference.text))
+        job.finish()
+        return True
+
+
+def _key(job: Job) -> tuple[str, bytes, bool]:
+    reference: Reference = job.value("ref_audio")
+    return job.cache_salt, reference.sound.digest, bool(reference.text)
+
+
+class VocoderSettings(Code2WavSettings):
+    backend: Literal["torch"] = "torch"
+
+
+class VocoderRunner(Code2WavRunner):
+    declaration = replace(
+        Code2WavRunner.declaration,
+        name="qwen3_tts.code2wav",
+        inputs={**Code2WavRunner.declaration.inputs, "speaker_codes": Input(("codec",))},
+        settings=VocoderSettings,
+        download=download_codec,
+        outline=lambda context: VocoderRunner(replace(context, config={})),
+    )
+
+    def _load(self, context: StageContext, settings: Code2WavSettings) -> Vocoder:
+        return Vocoder(CodecCheckpoint(context), kernels_for(self._device))
+
+    @torch.inference_mode()
+    def open(self, job: Job) -> None:
+        """A clone's speech goes on from its recording, so the vocoder hears that first."""
+        super().open(job)
+        clone, stream = job.value("speaker_codes"), job.state
+        while clone and len(frames := clone.frames[stream.primed : stream.primed + STEP_FRAMES]):
+            codes, starts = upload(frames[None], self._device), upload([stream.primed], self._device)
+            self._model.decode(codes, starts, stream.state[None])
+            stream.primed += len(frames)
+
+    def step(self, jobs: list[Job]) -> bool:
+        for job in jobs:
+            if job.inputs["codes"].ended and not job.inputs["codes"].chunks:  # a file with no samples won't play
+                job.emit("audio", Audio(np.zeros(round(PAUSE_S * SAMPLE_RATE), np.float32)))
+                job.finish()
+        return super().step(jobs)
+
+
+RUNNERS = [ClonerRunner, VocoderRunner]

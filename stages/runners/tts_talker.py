@@ -1,0 +1,112 @@
+"""`qwen3_tts.talker`: text in, frames of codes out."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
+from omnistage.stages.errors import PromptTooLongError
+from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE
+from omnistage.stages.families.qwen3_tts.talker import Manner, TtsTalker
+from omnistage.stages.llm.memory import EngineSettings
+from omnistage.stages.options import Style, TalkerSampling, parse_options
+from omnistage.stages.prompts.passages import Passages
+from omnistage.stages.runner import Declaration, Input, Job, StageContext
+from omnistage.stages.runners.talkers import PREDICTOR_ALIASES, SpeechRunner
+from omnistage.stages.speech.engine import Speech, SpeechEngine
+
+
+@dataclass
+class _Reading:
+    sampling: TalkerSampling  # for the passage under way
+    manner: Manner
+    passages: Passages
+    bounded: bool  # the request's own max_audio_length is for all of its passages
+    read: int = 0  # chunks
+    ended: bool = False
+    speech: Speech | None = None
+
+
+def _load(context: StageContext) -> TtsTalker:
+    return TtsTalker(Checkpoint(context, MODEL_TYPE))
+
+
+class TtsTalkerRunner(SpeechRunner):
+    declaration = Declaration(
+        name="qwen3_tts.talker",
+        kind="autoregressive",
+        ports={"codes": "codec"},
+        inputs={
+            "text": Input(("text",), mandatory=True),
+            "voice": Input(("request",)),
+            "sampling": Input(("request",)),
+            "style": Input(("request",)),
+            "speaker_codes": Input(("codec",)),
+        },
+        batches=True,
+        sampling_keys=tuple(TalkerSampling.model_fields),
+        style_fields=("language", "task_type"),
+        request_aliases={"speaker": "voice", "max_new_tokens": "max_audio_length"} | PREDICTOR_ALIASES,
+        gpu_weight=3,
+        settings=EngineSettings,
+        download=download_checkpoint,
+        outline=_load,
+    )
+    _talker: TtsTalker
+
+    @torch.inference_mode()
+    def __init__(self, context: StageContext) -> None:
+        self._talker = talker = _load(context)
+        self.engine, self._defaults = SpeechEngine(talker), talker.default_sampling()
+        self._most_chars = context.limits.max_speech_chars
+        styles = self.declaration.style_fields + ("instructions",) * talker.takes_instructions
+        self.declaration = replace(self.declaration, voices=talker.voices, style_fields=styles)
+
+    def prepare(self, job: Job) -> None:
+        asked, style = job.value("sampling", {}), parse_options(Style, job.value("style"))
+        clone = job.value("speaker_codes")
+        if (length := len(style.instructions) + len(clone.text if clone else "")) > self._most_chars:
+            limit = f"max_speech_chars is {self._most_chars}"
+            raise PromptTooLongError(f"instructions and ref_text have {length} characters, and {limit}")
+        manner = self._talker.manner(job.value("voice", self._talker.voices[0]), style, clone)
+        sampling = parse_options(TalkerSampling, self._defaults | asked)
+        job.state = _Reading(sampling, manner, Passages(self._talker.encode), "max_audio_length" in asked)
+        self._read(job)
+
+    def step(self, jobs: list[Job]) -> bool:
+        return super().step(jobs) or any(job.state.passages and not (job.state.speech or job.ending) for job in jobs)
+
+    def _read(self, job: Job) -> None:
+        reading, stream = job.state, job.inputs["text"]
+        if not reading.ended:
+            ended, chunks = stream.ended, stream.chunks[reading.read :]  # in this order: more may come meanwhile
+            if chunks or ended:
+                reading.passages.add("".join(chunk.text for chunk in chunks), ended)
+            reading.read, reading.ended = reading.read + len(chunks), ended
+
+    def _listen(self, job: Job) -> None:
+        reading: _Reading = job.state
+        self._read(job)
+        if reading.speech:
+            return
+        if reading.passages:
+            opening, later = self._talker.opening(reading.manner, reading.passages.first())
+            reading.speech = self._start(job, opening)
+            reading.speech.text.extend(later)
+            reading.speech.text_ended = True
+            reading.passages.drop_first()
+        elif reading.ended:
+            job.finish()
+
+    def _conclude(self, job: Job) -> None:
+        """The next passage draws other numbers, and has what is left of the request's frames."""
+        reading, sampling, speech = job.state, job.state.sampling, job.state.speech
+        left = sampling.max_audio_length - speech.policy.steps * reading.bounded
+        if left <= 0 or (reading.ended and not reading.passages):
+            return job.finish()
+        self.engine.remove(speech)
+        seed = None if sampling.seed is None else sampling.seed + 1
+        reading.speech, reading.sampling = None, sampling.model_copy(update={"seed": seed, "max_audio_length": left})
+
+
+RUNNERS = [TtsTalkerRunner]
