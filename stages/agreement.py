@@ -12,6 +12,8 @@ from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.families import family_of
+from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE as TTS_TYPE
+from omnistage.stages.families.qwen3_tts.talker import layout as tts_layout
 from omnistage.stages.kernels import DEFINITIONS, Kernels
 from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Model
@@ -61,7 +63,8 @@ def _linear_in_fp8(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tens
 def _logits(context: StageContext, kernels: Kernels | None) -> Tensor:
     """Prefills and decodes fixed tokens, so that every precision sees the same input."""
     checkpoint = Checkpoint(context)
-    model = Model(family_of(checkpoint.model_type).layout(checkpoint), context, kernels)
+    layout = tts_layout if checkpoint.model_type == TTS_TYPE else family_of(checkpoint.model_type).layout
+    model = Model(layout(checkpoint), context, kernels)
     scheduler, random = model.new_scheduler(sum(_PROMPTS)), np.random.default_rng(0)
     sequences = [Sequence(np.sort(random.integers(length, size=(3, length)))) for length in _PROMPTS]
     for sequence in sequences:

@@ -97,12 +97,13 @@ class SpeechRunner(Runner):
         if not ended:
             job.emit("codes", frame)
         if ended or frames >= sampling.max_audio_length:
-            self._conclude(job)
+            self._conclude(job, frames - ended)
         elif speech.prompt_length + frames > (longest := self._talker.model.max_length):
             job.fail(StageError(f"the speech passed the talker's {longest} positions"))
         speech.closed |= job.ending is not None
 
-    def _conclude(self, job: Job) -> None:
+    def _conclude(self, job: Job, frames: int) -> None:
+        """Its speech has ended, after so many frames."""
         job.finish()
 
     def _start(self, job: Job, opening: Opening) -> Speech:

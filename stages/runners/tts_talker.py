@@ -98,10 +98,10 @@ class TtsTalkerRunner(SpeechRunner):
         elif reading.ended:
             job.finish()
 
-    def _conclude(self, job: Job) -> None:
+    def _conclude(self, job: Job, frames: int) -> None:
         """The next passage draws other numbers, and has what is left of the request's frames."""
         reading, sampling, speech = job.state, job.state.sampling, job.state.speech
-        left = sampling.max_audio_length - speech.policy.steps * reading.bounded
+        left = sampling.max_audio_length - frames * reading.bounded
         if left <= 0 or (reading.ended and not reading.passages):
             return job.finish()
         self.engine.remove(speech)

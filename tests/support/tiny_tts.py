@@ -18,11 +18,10 @@ def shape(kind, size="1b7"):
     """The shipped shape, shrunk. As published, the 0.6B talker is as wide as its predictor, and the 1.7B is wider."""
     config = json.loads((SHAPES / "qwen3-tts-1.7b.json").read_text()) | {"tts_model_type": kind, "tts_model_size": size}
     talker, codec, hidden = config["talker_config"], config["speech_tokenizer"], 32 if size == "0b6" else 40
-    talker |= {
-        key: code - 2048 + CODES for key, code in talker.items() if key.startswith("codec_") and type(code) is int
-    }
+    controls = [key for key in talker if key.startswith("codec_") and key != "codec_language_id"]
+    talker |= {key: talker[key] - 2048 + CODES for key in controls}
     talker |= _LAYERS | {"hidden_size": hidden, "text_hidden_size": 24, "vocab_size": CODES + 1024}
-    talker |= {"num_key_value_heads": 2, "num_code_groups": 4, "max_position_embeddings": 1024}
+    talker |= {"num_key_value_heads": 2, "num_code_groups": 4, "max_position_embeddings": 4096}
     talker["rope_scaling"]["mrope_section"] = [4, 2, 2]
     talker["codec_language_id"] = {"chinese": 70, "english": 71, "sichuan_dialect": 72}
     voices = {"serena": False, "eric": "sichuan_dialect"} if kind == "custom_voice" else {}
