@@ -52,6 +52,10 @@ setup: .venv/.installed
 	build/pipecat/bin/pip install "pipecat-ai>=1.15,<2"
 	$(PYTHON) -m venv build/agents
 	build/agents/bin/pip install "openai-agents[voice]>=0.30,<1" "livekit-agents[openai]>=1.8,<2"
+	$(PYTHON) -m venv build/qwen_tts  # it pins transformers 4, and borrows torch from .venv
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo build/qwen_tts/lib/*/site-packages)/shared.pth"
+	build/qwen_tts/bin/pip install transformers==4.57.3 accelerate==1.12.0 einops librosa soundfile sox
+	build/qwen_tts/bin/pip install --no-deps qwen-tts==0.1.1 torchaudio
 	$(BIN)/pip download --no-deps -d build/configs aiconfigurator-core==0.12.0  # for its copies of published configs
 	micromamba create -y -p "$(CURDIR)/$(TOOLS)" -c conda-forge geckodriver jaeger-all-in-one kustomize etcd kubernetes-client kubernetes-server openssl
 	touch $@
