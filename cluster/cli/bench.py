@@ -14,10 +14,10 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def bench(
     workload: Annotated[
-        Literal["vl", "video", "omni", "qwen35", "ocr", "asr", "cpu"],
+        Literal["vl", "video", "omni", "qwen35", "ocr", "asr", "spec", "lora", "cpu"],
         typer.Argument(
             help="Qwen2.5-VL-7B on pictures or a clip, Qwen3-Omni-30B-A3B, Qwen3.5-9B, LightOnOCR on PDFs, "
-            "Whisper on long recordings, or the default pipeline."
+            "Whisper on long recordings, the cost of speculation or of adapters, or the default pipeline."
         ),
     ] = "vl",
     report: Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")] = None,
@@ -54,6 +54,8 @@ def bench(
         raise InputError("the video benchmark times one stream on its own servers: it takes no --url or --streams")
     if workload in ("qwen35", "ocr", "asr") and url:
         raise InputError(f"the {workload} benchmark starts its own server: it takes no --url")
+    if workload in ("spec", "lora") and (url or plot):
+        raise InputError(f"the {workload} benchmark times the LLM in this process: it takes no --url or --plot")
     if workload in ("ocr", "asr") and plot:
         raise InputError(f"the {workload} benchmark times one load, so there is nothing to --plot")
     if pages and workload != "ocr":
@@ -70,7 +72,7 @@ def bench(
         figures = (measure_vl if workload == "vl" else measure_omni)(target, streams)
         found = Report({"url": url}, {model: figures}, target.curve)
     else:
-        from omnistage.cluster.bench import asr, ocr, qwen35, suites
+        from omnistage.cluster.bench import asr, lora, ocr, qwen35, speculation, suites
 
         match workload:
             case "vl":
@@ -85,6 +87,10 @@ def bench(
                 found = ocr.ocr(shape, pages or 1000, streams, say)
             case "asr":
                 found = asr.asr(shape, streams, say)
+            case "spec":
+                found = speculation.speculation(shape, streams, say)
+            case "lora":
+                found = lora.lora(shape, streams, say)
             case "cpu":
                 found = suites.cpu(baseline, say)
     found.print()

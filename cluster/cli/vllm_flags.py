@@ -76,7 +76,9 @@ FLAGS = {
     "--gpu-memory-utilization": Flag("gpu_memory_utilization", "Of each LLM's share of its GPU.", float, EVERY_RUNNER),
     "--enable-prefix-caching": Flag("prefix_cache", "The default.", None, BACKBONE, True),
     "--no-enable-prefix-caching": Flag("prefix_cache", "Prefill every prompt whole.", None, BACKBONE, False),
-    "--speculative-config": Flag("speculative_config", "Guess tokens ahead: the method ngram.", json_object, BACKBONE),
+    "--speculative-config": Flag(
+        "speculative_config", "Guess tokens ahead: ngram, mtp or eagle3.", json_object, BACKBONE
+    ),
     "--enable-lora": Flag("enable_lora", "Let a request pick an adapter by `model`.", None, value=True),
     "--lora-modules": Flag("lora_modules", "Adapters, each as NAME=PATH.", lora_module, many=True),
     "--max-loras": Flag("max_loras", "The most adapters in a step.", count),

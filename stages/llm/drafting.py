@@ -6,9 +6,10 @@ those that did not. The host learns how many when it commits, which is before th
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -186,14 +187,28 @@ class DraftingEngine(Engine):
         super()._report(notes, picks)
 
 
+class _Mask(NamedTuple):
+    """A constraint as it stood at one token."""
+
+    bits: np.ndarray
+
+    def allowed(self) -> np.ndarray:
+        return self.bits
+
+    def accept(self, token: int) -> None:
+        raise NotImplementedError("a guess's policy only picks")
+
+
 def _policies_after(policy: Policy, guesses: Sequence[int]) -> Iterator[Policy]:
     """One for each guess, as if it stood. None that follows a guess against the grammar will count."""
-    constraint = policy.constraint
+    constraint = copy.copy(policy.constraint)
     for count, guess in enumerate(guesses, 1):
-        if constraint and constraint.allowed()[guess // 8] >> guess % 8 & 1:
-            constraint = copy.copy(constraint)
-            constraint.accept(guess)
-        yield replace(policy.after(guesses[:count]), constraint=constraint)
+        after = policy.after(guesses[:count])
+        if constraint:
+            if constraint.allowed()[guess // 8] >> guess % 8 & 1:
+                constraint.accept(guess)
+            after.constraint = _Mask(constraint.allowed())
+        yield after
 
 
 def _padded(values: list[int], length: int, padding: int) -> list[int]:

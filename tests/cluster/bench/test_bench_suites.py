@@ -39,8 +39,9 @@ def run(tmp_path, monkeypatch):
             return {key: SMALL.get(key, value) for key, value in part.items()}
 
         (tmp_path / shape).write_text(json.dumps(json.loads((SHAPES / shape).read_text(), object_hook=shrink)))
-        bench(workload, tmp_path / "out.json", tmp_path / "out.svg", shape=tmp_path / shape, **options)
-        assert "Streams" in (tmp_path / "out.svg").read_text()
+        plot = None if workload in ("spec", "lora") else tmp_path / "out.svg"
+        bench(workload, tmp_path / "out.json", plot, shape=tmp_path / shape, **options)
+        assert plot is None or "Streams" in plot.read_text()
         found = json.loads((tmp_path / "out.json").read_text())["figures"]
         counts = "gapless", "stalls"
         assert all(
@@ -64,6 +65,13 @@ def test_omni_times_speech_and_conversations(run):
     found = run("omni", "qwen3-omni-30b-a3b.json", streams=2)
     assert {"omni_rtf_2", "omni_gapless_streams", "omni_turn_2_first_audio_ms"} < set(found["omnistage"])
     assert {"omni_first_audio_ms_1_per_s", "omni_picture_stalls_2", "omni_turn_ms_6"} < set(found["omnistage"])
+
+
+def test_speculation_and_adapters_stand_beside_the_plain_model(run):
+    found = run("spec", "qwen2.5-vl-7b.json", streams=2)["omnistage"]
+    ends = "step_ratio", "worst_share_1", "worst_share_2"
+    assert {f"{method}_{end}" for method in ("ngram", "spec") for end in ends} < set(found)
+    assert "lora_share" in run("lora", "qwen2.5-vl-7b.json", streams=2)["omnistage"]
 
 
 def test_video_is_timed_whole_and_pruned(run):
