@@ -14,16 +14,17 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def bench(
     workload: Annotated[
-        Literal["vl", "video", "omni", "qwen35", "ocr", "asr", "spec", "lora", "cpu"],
+        Literal["vl", "video", "omni", "qwen35", "ocr", "asr", "tts", "spec", "lora", "cpu"],
         typer.Argument(
             help="Qwen2.5-VL-7B on pictures or a clip, Qwen3-Omni-30B-A3B, Qwen3.5-9B, LightOnOCR on PDFs, "
-            "Whisper on long recordings, the cost of speculation or of adapters, or the default pipeline."
+            "Whisper on long recordings, Qwen3-TTS, the cost of speculation or of adapters, or the default pipeline."
         ),
     ] = "vl",
     report: Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot latency against load, as PNG, SVG or PDF.")] = None,
     streams: Annotated[
-        int | None, typer.Option(min=2, max=256, help="Clients in the figures under load. Default: 64; 256 for ocr.")
+        int | None,
+        typer.Option(min=2, max=256, help="Clients in the figures under load. Default: 64; 128 for tts; 256 for ocr."),
     ] = None,
     baseline: Annotated[bool, typer.Option(help="For vl and cpu, time transformers too.")] = True,
     shape: Annotated[
@@ -52,7 +53,7 @@ def bench(
         raise InputError("the cpu benchmark is fixed: it takes no --url, --shape or --streams")
     if workload == "video" and (url or streams):
         raise InputError("the video benchmark times one stream on its own servers: it takes no --url or --streams")
-    if workload in ("qwen35", "ocr", "asr") and url:
+    if workload in ("qwen35", "ocr", "asr", "tts") and url:
         raise InputError(f"the {workload} benchmark starts its own server: it takes no --url")
     if workload in ("spec", "lora") and (url or plot):
         raise InputError(f"the {workload} benchmark times the LLM in this process: it takes no --url or --plot")
@@ -64,7 +65,7 @@ def bench(
         raise InputError("--quantization goes with vl or omni, and no --url")
     if not url and (model or api_key or extra):
         raise InputError("--model, --api-key and --extra go with --url")
-    say, streams = terminal.errors.print, streams or (256 if workload == "ocr" else 64)
+    say, streams = terminal.errors.print, streams or {"tts": 128, "ocr": 256}.get(workload, 64)
     if url:
         if shape or not model or not url.startswith(("http://", "https://")):
             raise InputError("--url must begin with http:// or https://; it needs --model, and takes no --shape")
@@ -72,7 +73,7 @@ def bench(
         figures = (measure_vl if workload == "vl" else measure_omni)(target, streams)
         found = Report({"url": url}, {model: figures}, target.curve)
     else:
-        from omnistage.cluster.bench import asr, lora, ocr, qwen35, speculation, suites
+        from omnistage.cluster.bench import asr, lora, ocr, qwen35, speculation, suites, tts
 
         match workload:
             case "vl":
@@ -87,6 +88,8 @@ def bench(
                 found = ocr.ocr(shape, pages or 1000, streams, say)
             case "asr":
                 found = asr.asr(shape, streams, say)
+            case "tts":
+                found = tts.tts(shape, streams, say)
             case "spec":
                 found = speculation.speculation(shape, streams, say)
             case "lora":

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from omnistage.cluster.bench import bare, baseline, conversation, growth, traffic, video, workloads
+from omnistage.cluster.bench import bare, baseline, conversation, growth, traffic, tts, video, workloads
 from omnistage.cluster.cli.bench import bench
 from omnistage.configs import SHAPES
 
@@ -29,6 +29,7 @@ def run(tmp_path, monkeypatch):
         bare: {"ROUNDS": 1, "VL_REPLY": 4},
         baseline: {"VL_REPLY": 4},
         video: {"_RUNS": 1},
+        tts: {"_FRAMES": 4},
     }
     for module, values in fewer.items():
         for name, value in values.items():
@@ -72,6 +73,11 @@ def test_speculation_and_adapters_stand_beside_the_plain_model(run):
     ends = "step_ratio", "worst_share_1", "worst_share_2"
     assert {f"{method}_{end}" for method in ("ngram", "spec") for end in ends} < set(found)
     assert "lora_share" in run("lora", "qwen2.5-vl-7b.json", streams=2)["omnistage"]
+
+
+def test_tts_is_timed_alone_and_by_several_clients(run):
+    found = run("tts", "qwen3-tts-1.7b.json", streams=5)
+    assert {"tts_first_audio_ms_1", "tts_audio_s_per_s_5", "tts_stalls_5"} < set(found["omnistage"])
 
 
 def test_video_is_timed_whole_and_pruned(run):
