@@ -15,9 +15,9 @@ from omnistage.stages.families import family_of
 from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE as TTS_TYPE
 from omnistage.stages.families.qwen3_tts.talker import layout as tts_layout
 from omnistage.stages.kernels import DEFINITIONS, Kernels
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.scheduler import Sequence
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.runner import StageContext
 from omnistage.stages.weights.matrix import PlainMatrix
 from omnistage.stages.weights.rounding import rounded

@@ -98,6 +98,8 @@ def create_app(
         """200 only when every stage is ready."""
         stages = dispatcher.health()
         if not (down := [stage for stage, ready in stages.items() if not ready]):
+            if dispatcher.warming_up:
+                return JSONResponse({"stages": stages, "reasons": dict.fromkeys(stages, "it is warming up")}, 503)
             return JSONResponse({"stages": stages})
         reasons = await dispatcher.links.why_down(down)
         return JSONResponse({"stages": stages} | ({"reasons": reasons} if reasons else {}), 503)

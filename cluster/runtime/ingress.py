@@ -18,6 +18,7 @@ from omnistage.cluster.plan.deployment import ServerSettings
 from omnistage.cluster.requests.dispatcher import Dispatcher, Service
 from omnistage.cluster.runtime import scaling
 from omnistage.cluster.runtime.shared_store import SharedLoras, SharedStore
+from omnistage.cluster.runtime.warm_up import warm_up
 from omnistage.cluster.telemetry.records import Journal
 from omnistage.cluster.telemetry.reporter import Reporter
 
@@ -33,12 +34,15 @@ class Ingress:
         api_key: str | None,
         secrets: ClientSecrets,
         address: Address | None,
+        warms_up: bool,
         *stages: Any,
     ) -> None:
         """With an `address` it listens there itself. Otherwise requests come through Serve's proxy."""
         sys.setswitchinterval(0.0005)  # Serve's own thread and ours must not keep each other waiting
         journal = Journal()
         self._dispatcher = Dispatcher(service, journal.record, SharedLoras())
+        self._dispatcher.warming_up = warms_up
+        self._warming = asyncio.create_task(self._warm_up(service)) if warms_up else None
         self._app = app = create_app(self._dispatcher, settings, api_key, journal, secrets, SharedStore())
         app.add_api_route("/metrics", self._metrics, include_in_schema=False)
         app.add_middleware(AwaitReceipts)
@@ -62,12 +66,20 @@ class Ingress:
 
     async def __del__(self) -> None:
         """Serve calls it when the proxy's last request has ended. The stages wait for this before they stop."""
+        if self._warming:
+            self._warming.cancel()
         if self._batches:  # another replica, or the next start, goes on with them
             await self._batches.close()
         if self._front:
             await self._front.drain()
         await self._dispatcher.close()
         await self._reporter.close()
+
+    async def _warm_up(self, service: Service) -> None:
+        try:
+            await warm_up(service)
+        finally:
+            self._dispatcher.warming_up = False
 
     async def _metrics(self) -> Response:
         try:

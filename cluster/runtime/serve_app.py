@@ -69,7 +69,8 @@ def bind_server(
         logging_config=_QUIET_LOGS,
     )
     stages = [_bind(plan, service) for plan in _largest_first(plans)]
-    return ingress.bind(service, settings, api_key, ClientSecrets(), address, *stages)
+    on_gpu = any(plan.gpu for plan in plans)  # a CPU compiles nothing, and its requests are slow
+    return ingress.bind(service, settings, api_key, ClientSecrets(), address, on_gpu, *stages)
 
 
 def _largest_first(plans: Sequence[StagePlan]) -> list[StagePlan]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from omnistage.cluster.worker.bundles import Bundle
 from omnistage.cluster.worker.protocol import Delivery
 from omnistage.cluster.worker.sender import Sender
 
@@ -30,7 +31,7 @@ class Feeder:
 
             async def deliver(batch: list[Outgoing]) -> None:
                 try:
-                    await (await finding).feed.remote([each.delivery for each in batch])
+                    await (await finding).feed.remote(Bundle(each.delivery for each in batch))
                 except Exception:
                     self._senders[replica].send(batch)
                     raise

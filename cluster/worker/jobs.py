@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from omnistage.cluster.telemetry.metrics import StageMeters
 from omnistage.cluster.worker import tensors
+from omnistage.cluster.worker.bundles import Bundle
 from omnistage.cluster.worker.feeder import Feeder, FindActor, Outgoing
 from omnistage.cluster.worker.protocol import (
     Assign,
@@ -139,7 +140,7 @@ class JobTable:
         own.filled.clear()
         news += self._progress_of(own)
         # Jobs that wait for an earlier stage count, or a burst would all be sent to one replica.
-        return PollReply(news, sum(key.stage == own.stage for key in self._jobs), self._draining.is_set())
+        return PollReply(Bundle(news), sum(key.stage == own.stage for key in self._jobs), self._draining.is_set())
 
     async def active(self) -> int:
         return sum(len(stage.active) for stage in self.stages.values())

@@ -3,8 +3,9 @@
 import asyncio
 import ctypes
 import dataclasses
+import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ import ray
 
 from omnistage.stages.chunks import Audio, Medium, Text
 from omnistage.stages.errors import StageError
-from omnistage.stages.messages import Chunk, End
+from omnistage.stages.messages import Chunk, End, Event, Finished
 
+log = logging.getLogger(__name__)
 _FETCH_S = 7.0  # a tensor that has not come by then was on a node that is gone
 _MOST_PINNED_BYTES = 2**29  # of one chunk: the largest picture's rows, but not a long document's
+_MOST_SHARED_BYTES = 2**20
 _TENSORLESS = (Text, Audio, Medium, str, bytes, int, float, np.ndarray)
 Arrays = Callable[[], list[np.ndarray]]
 Promise = Callable[[Arrays], Any]  # gives at once a ref to what the function will return
+_fetches: dict[Any, asyncio.Future[list[np.ndarray]]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,8 @@ def pack(value: Any, promise: Promise | None = None) -> Any:
 
     With `promise`, a GPU is not waited for: the ref travels while its tensors are still being computed.
     """
-    if not (torch := sys.modules.get("torch")):  # a runner that never imported it has no tensors
+    torch = sys.modules.get("torch")  # a runner that never imported it has no tensors
+    if not torch or isinstance(value, _TENSORLESS):
         return value
     stored: list[Any] = []
     value = _replace(value, torch.Tensor, lambda tensor: _wrap(tensor, stored))
@@ -51,22 +56,59 @@ def pack(value: Any, promise: Promise | None = None) -> Any:
     )
 
 
+def pack_events(events: list[Event], promise: Promise | None) -> list[Event]:
+    """A step's small tensors share one object too: a burst of prompts gives two each."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    small = {
+        at: event.value
+        for at, event in enumerate(events)
+        if isinstance(event, Chunk) and isinstance(event.value, tensor) and event.value.nbytes <= _MOST_SHARED_BYTES
+    }
+    try:
+        shared = dict(zip(small, pack(list(small.values()), promise))) if small else {}
+    except Exception:
+        shared = {}  # each is tried alone
+    return [
+        Chunk(*event[:3], shared[at]) if at in shared else _packed(event, promise) for at, event in enumerate(events)
+    ]
+
+
+def _packed(event: Event, promise: Promise | None) -> Event:
+    """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
+    if not isinstance(event, Chunk):
+        return event
+    try:
+        value = pack(event.value, promise)
+    except Exception as error:
+        log.exception("request %s failed", event.job)
+        unsent = StageError(f"its output {event.stream!r} could not be stored: {type(error).__name__}")
+        return Finished(event.job, "failed", unsent, 0, 0)
+    return event if value is event.value else event._replace(value=value)
+
+
 def opened_at_once(message: Chunk | End) -> Chunk | End | None:
     """The message with its tensors, or None if some must be fetched."""
     if isinstance(message, End):
         return message
-    return None if _refs_in(message.value) else message._replace(value=_unpack(message.value, {}))
+    return None if _refs_in(message.value) else Chunk(*message[:3], _unpack(message.value, {}))
 
 
 async def opened(message: Chunk | End) -> Chunk | End:
     if isinstance(message, End):
         return message
     try:
-        async with asyncio.timeout(_FETCH_S):
-            fetched = {ref: await ref for ref in _refs_in(message.value)}
+        fetched = {ref: await _fetch(ref) for ref in _refs_in(message.value)}
         return message._replace(value=_unpack(message.value, fetched))
     except Exception as error:
         raise StageError(f"its input {message.stream!r} was lost: {type(error).__name__}") from None
+
+
+def _fetch(ref: Any) -> Awaitable[list[np.ndarray]]:
+    """The chunks that share an object wait for one fetch."""
+    if ref not in _fetches:
+        _fetches[ref] = asyncio.ensure_future(asyncio.wait_for(ref, _FETCH_S))
+        _fetches[ref].add_done_callback(lambda _: _fetches.pop(ref))
+    return _fetches[ref]
 
 
 def _refs_in(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 
 def packing(lengths: Tensor, device: torch.device) -> tuple[Tensor, int]:

@@ -20,7 +20,7 @@ from omnistage.stages.encoders.patch_layout import in_window_order, packed, stre
 from omnistage.stages.encoders.qwen_windowed_tower import WindowedTower
 from omnistage.stages.encoders.vision import LOW_DETAIL_PIXELS, VisionEncoder
 from omnistage.stages.errors import ConfigError, InputError
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.media.video import Clip
 from omnistage.stages.weights.reader import Weights
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from omnistage.stages.encoders.packed_vit import Layer, rotary_attention
 from omnistage.stages.encoders.patch_layout import lay_out_windows
 from omnistage.stages.kernels import Kernels
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.weights.reader import Weights
 
 _EPS = 1e-6
@@ -59,7 +59,7 @@ class WindowedTower:
     def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
         """`grid` stays on the host, so that nothing waits for the device."""
         plan = self._plan(*map(tuple, grid.tolist()))
-        x = self._embed(patches).view(len(plan.order), -1)[plan.order].view(len(patches), -1)
+        x = patches.reshape(len(plan.order), -1)[plan.order].view(len(patches), -1)
         if not (self._graphs and plan.graph) or (self._lora and self._lora.pairs):
             return self._run(x, plan.positions, plan.spans)[plan.way_back]
         self._x[: len(x)], self._positions[: len(x)] = x, plan.positions
@@ -70,7 +70,7 @@ class WindowedTower:
     def run_in_window_order(self, patches: Tensor, position_ids: Tensor, back: Tensor, **bounds: Any) -> Tensor:
         """Takes what `in_window_order` gives, so that it needs no plan."""
         spans = [(bounds["windows"], bounds["max_window_seqlen"]), (bounds["cu_seqlens"], bounds["max_seqlen"])]
-        return self._run(self._embed(patches), position_ids, spans)[back, None]
+        return self._run(patches, position_ids, spans)[back, None]
 
     def _new_plan(self, *grid: tuple[int, ...]) -> _Plan:
         device = self._blocks[0].norms[0].device
@@ -84,8 +84,8 @@ class WindowedTower:
         spans = [(upload(own, device, torch.int32), int(np.diff(own).max())) for own in bounds]
         return _Plan(upload(order, device), upload(order.argsort(), device), upload(places, device), spans, size)
 
-    def _run(self, x: Tensor, positions: Tensor, spans: list[tuple[Tensor, int]]) -> Tensor:
-        config, kernels, residual = self._config, self._kernels, None
+    def _run(self, patches: Tensor, positions: Tensor, spans: list[tuple[Tensor, int]]) -> Tensor:
+        x, config, kernels, residual = self._embed(patches), self._config, self._kernels, None
         cos, sin = (part.chunk(2, -1)[0].contiguous() for part in self._rotary(x.new_empty(0).float(), positions))
         attend = rotary_attention(kernels, x, config.num_heads, cos, sin)
         for index, block in enumerate(self._blocks):
@@ -99,7 +99,7 @@ class WindowedTower:
     @torch.inference_mode()
     def _capture(self) -> Graphs[Tensor]:
         config, largest, weight = self._config, _GRAPH_PATCHES[-1], self._blocks[0].norms[0]
-        self._x = weight.new_zeros(largest, config.hidden_size)
+        self._x = weight.new_zeros(largest, config.in_channels * config.temporal_patch_size * config.patch_size**2)
         self._positions = weight.new_zeros(largest, 2, dtype=torch.int64)
         self._bounds = [weight.new_zeros(room, dtype=torch.int32) for room in _bounds_in(largest)]
 

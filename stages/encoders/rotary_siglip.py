@@ -17,7 +17,7 @@ from omnistage.stages.encoders.packed_vit import (
     stretched,
 )
 from omnistage.stages.encoders.patch_layout import packed, stretching
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 
 class RotarySiglip(FrameVision):

@@ -40,6 +40,15 @@ class Pages:
         return replace(self, firsts=(self.lengths - window).clamp_min(0), lengths=self.lengths + ahead)
 
     @cached_property
+    def single_lengths(self) -> Tensor:
+        """A graph's singles reach into its tiles. Those are given no keys, since the tiles overwrite them."""
+        if not len(self.tiles):
+            return self.lengths
+        tiled_from = self.tiles[::2].where(self.tiles[1::2] > 0, len(self.lengths)).min()
+        single = torch.arange(len(self.lengths), device=self.lengths.device) < tiled_from
+        return self.lengths.where(single, 0 if self.firsts is None else self.firsts)
+
+    @cached_property
     def views(self) -> list[View]:
         views, first = list[View](), 0
         for count in self.runs:
@@ -210,14 +219,14 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
     # float32 tiles take twice the shared memory.
     block_keys, stages = (64, 3) if queries.element_size() == 2 and dim <= 128 else (32, 1)
     out = torch.empty_like(queries)
-    inputs = queries, cache[0], cache[1], pages.firsts, pages.lengths, pages.table_starts, pages.tables
+    inputs, tables = (queries, cache[0], cache[1], pages.firsts), (pages.table_starts, pages.tables)
     shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * LOG2_E
     if pages.singles:
         rows, splits, early = pages.singles * heads, pages.splits, early_start(queries.device)
         parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)
         log_masses = queries.new_empty(rows, splits, dtype=torch.float32)
         _attend_singles[(pages.singles, kv_heads, splits)](
-            *inputs, parts, log_masses, scale, splits,
+            *inputs, pages.single_lengths, *tables, parts, log_masses, scale, splits,
             *shape, max(16, power_of_two(heads // kv_heads)), block_dim, block_keys, num_stages=stages, **early,
         )  # fmt: skip
         if splits > 1:
@@ -226,6 +235,7 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
         rows = max(16, min(TILE, TILE * 128 // block_dim))  # wider heads' sums would not fit in the registers
         stages = min(stages, 2)  # so that a third program fits in shared memory
         _attend_tiles[(heads, len(pages.tiles) // 2, TILE // rows)](
-            *inputs, out, pages.tiles, scale, *shape, rows, block_dim, block_keys, num_stages=stages
-        )
+            *inputs, pages.lengths, *tables, out, pages.tiles, scale,
+            *shape, rows, block_dim, block_keys, num_stages=stages,
+        )  # fmt: skip
     return out

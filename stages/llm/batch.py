@@ -13,21 +13,12 @@ from omnistage.stages.kernels.runs import Runs
 from omnistage.stages.llm.blocks import SCRATCH_BLOCK
 from omnistage.stages.llm.scheduler import VARIANT, Span
 from omnistage.stages.llm.step import Marks
+from omnistage.stages.llm.transfers import upload as upload
 
 _PER_TOKEN = 6  # slot, length, table start and three positions
 _MARKS = 10  # the tensors of `Marks` follow, for a decoder that takes them
 _ADAPTER = 5  # its row among them
 _PROGRAMS_TO_FILL_A_GPU = 512
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy from pageable memory would wait for the step that is running."""
-    if device.type == "cuda" and isinstance(values, list):
-        return torch.tensor(values, dtype=dtype, pin_memory=True).to(device, non_blocking=True)
-    tensor = torch.as_tensor(values, dtype=dtype)
-    if device.type == "cpu" or tensor.is_cuda:
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)  # one that is pinned is not copied again
 
 
 def _aligned(count: int) -> int:

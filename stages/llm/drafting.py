@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.engine import Engine, Notes, Placed
 from omnistage.stages.llm.loop import Flight, take_off
 from omnistage.stages.llm.model import Model
@@ -22,6 +21,7 @@ from omnistage.stages.llm.request import Request, RowKind, Want
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.scheduler import Span
 from omnistage.stages.llm.speculation import MOST_DRAFTING
+from omnistage.stages.llm.transfers import upload
 
 
 @dataclass

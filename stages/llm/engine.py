@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.llm.adapter_slots import AdapterSlots
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.loop import Flight, StepLoop, take_off
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.outputs import OutputProcessor, Sampled, due
 from omnistage.stages.llm.request import Request, RowKind, Update, Want
 from omnistage.stages.llm.sampler import Policy, sample
 from omnistage.stages.llm.scheduler import Span
+from omnistage.stages.llm.transfers import upload
 
 Placed = tuple[Span[Request], int]  # with its first row in the step
 

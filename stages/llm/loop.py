@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.llm.model import Model
-from omnistage.stages.llm.outputs import to_host
 from omnistage.stages.llm.scheduler import S, Scheduler, Span
 from omnistage.stages.llm.threads import WIDEST_MODEL, ThreadChoice
+from omnistage.stages.llm.transfers import landing, to_host
 
 Notes = TypeVar("Notes")
 
@@ -32,10 +32,7 @@ class Flight(NamedTuple, Generic[Notes]):
 
 def take_off(notes: Notes, picks: Tensor, device: torch.device) -> Flight[Notes]:
     """Starts the copy to the host. It lands together with every copy that was started before it."""
-    flight = Flight(notes, picks, to_host(picks), torch.cuda.Event() if device.type == "cuda" else None, False)
-    if flight.landed:
-        flight.landed.record()
-    return flight
+    return Flight(notes, picks, to_host(picks), landing() if device.type == "cuda" else None, False)
 
 
 class StepLoop(ABC, Generic[S, Notes]):

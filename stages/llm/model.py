@@ -15,7 +15,7 @@ from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import DEFINITIONS, TRITON, Kernels, kernels_for
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.adapters import AdapterPool
-from omnistage.stages.llm.batch import Batch, upload
+from omnistage.stages.llm.batch import Batch
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.decoder import Decoder
 from omnistage.stages.llm.eagle import load_head
@@ -32,6 +32,7 @@ from omnistage.stages.llm.spec import DecoderSpec
 from omnistage.stages.llm.speculation import Speculation
 from omnistage.stages.llm.states import StateScheduler
 from omnistage.stages.llm.step import Deepstack
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.runner import StageContext
 from omnistage.stages.weights.matrix import Cut, Matrix, PlainMatrix
 from omnistage.stages.weights.peft import Adapter, Pair

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.request import STORED_KINDS, Request, RowKind, Want
 from omnistage.stages.llm.scheduler import Span
+from omnistage.stages.llm.transfers import to_host, upload
 
 
 class Logprobs(NamedTuple):
@@ -22,11 +22,6 @@ class Logprobs(NamedTuple):
     chosen: np.ndarray  # [rows]
     top: np.ndarray  # [rows, alternatives]
     top_tokens: np.ndarray
-
-
-def to_host(tensor: Tensor) -> Tensor:
-    """Starts the copy. The engine waits for it when it commits the step."""
-    return tensor.to("cpu", non_blocking=True)
 
 
 def due(want: Want, span: Span[Any], sampled: bool, written: int = 0) -> range:

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.llm.batch import Batch, Frame, upload
+from omnistage.stages.llm.batch import Batch, Frame
 from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.head import Head
 from omnistage.stages.llm.scheduler import Span
 from omnistage.stages.llm.speculation import MOST_DRAFTING
 from omnistage.stages.llm.step import Cache
+from omnistage.stages.llm.transfers import upload
 
 
 class Passes:

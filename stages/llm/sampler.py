@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.kernels import Kernels
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 _NO_TOP_K = 2**24
 _BARRED = -1e30  # finite, so that a grammar which allows nothing else may still end

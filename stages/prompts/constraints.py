@@ -4,8 +4,10 @@ A `copy` of each goes on alone, to try a draft.
 """
 
 import copy
+import functools
+import os
 from collections.abc import Sequence
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -13,33 +15,57 @@ from omnistage.stages.errors import InputError
 from omnistage.stages.prompts.reader import ThoughtReader
 from omnistage.stages.prompts.vocabulary import Vocabulary
 
+_MOST_THREADS = 8
 _Own = TypeVar("_Own")
 
 
 class GrammarConstraint:
+    """After a step's tokens, the first that is asked for its mask fills those of all, on several threads."""
+
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         from llguidance import LLMatcher
 
         self._bytes = _mask_bytes(vocabulary.size)  # a tokenizer may have more tokens than its model
         self._matcher = LLMatcher(vocabulary.load(), grammar, log_level=0)
-        self._mask = self._matcher.compute_bitmask()  # the first is the costly one
+        self._mask: Any = self._matcher.compute_bitmask()  # the first is the costly one
+        self._stale, self._words = vocabulary.stale_masks, _mask_bytes(vocabulary.load().vocab_size) // 4
         self.check()
 
     def __copy__(self) -> Self:
+        self.allowed()
         twin = _twin(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
 
     def allowed(self) -> np.ndarray:
+        if self in self._stale:
+            self._fill_stale()
         return np.frombuffer(self._mask, np.uint8, self._bytes)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._mask = self._matcher.compute_bitmask()
+        self._stale.add(self)
 
     def check(self) -> None:
         if self._matcher.is_error():
             raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
+
+    def _fill_stale(self) -> None:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        stale = list(self._stale)
+        masks = np.empty((len(stale), self._words), np.int32)
+        fill_next_token_bitmask_par(_executor(), [(each._matcher, row) for row, each in enumerate(stale)], masks)
+        for each, mask in zip(stale, masks):
+            each._mask = mask
+        self._stale.clear()
+
+
+@functools.cache
+def _executor() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
 
 
 class Script:

@@ -1,6 +1,7 @@
 """What llguidance knows of a tokenizer: each token's bytes, and which tokens a grammar allows."""
 
 import threading
+import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ class Vocabulary:
         self._lock = threading.Lock()
         self._tokenizer: Any = None
         self._bytes: list[bytes] = []
+        self.stale_masks = weakref.WeakSet[Any]()  # the grammars that have taken a token since their last mask
 
     def load(self) -> Any:
         if self._tokenizer is None:

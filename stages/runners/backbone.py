@@ -28,6 +28,7 @@ from omnistage.stages.prompts.reply_text import ReplyText
 from omnistage.stages.prompts.vocabulary import Vocabulary
 from omnistage.stages.registry import BACKBONE
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
+from omnistage.stages.runners.pacing import Pacer
 from omnistage.stages.runners.prompt_builder import PromptBuilder
 from omnistage.stages.runners.reply_writer import ReplyWriter
 from omnistage.stages.weights.peft import Shelf
@@ -114,6 +115,7 @@ class Backbone(Runner):
         self._end_tokens = [token for token in (*ends, self._tokenizer.eos_token_id) if token is not None]
         self._vocabulary = Vocabulary(self._tokenizer, size, set(self._end_tokens), self._template.tags)
         self._prompt_tokens = self._generated_tokens = 0
+        self._pacer = Pacer()
         if self._settings.system_prompt:
             self._cache_system_prompt()
 
@@ -183,16 +185,20 @@ class Backbone(Runner):
             job.emit("prompt_logprobs", (reply.token(request.ids[0], None),))
         for port, width in (("logits", self.model.spec.vocabulary), ("last_hidden_state", self.model.spec.hidden)):
             job.emit(port, np.empty((0, width), np.float32))  # so that a reply with no rows still has their width
+        if "prefill_embeds" in job.ports:
+            self._pacer.spoken[request] = None
         self.engine.add(request)
 
     def step(self, jobs: list[Job]) -> bool:
-        return self.engine.step({job.state.request for job in jobs})
+        chosen = self._pacer.choose({job.state.request for job in jobs})
+        return self.engine.step(chosen) or len(chosen) < len(jobs)
 
     def close(self, job: Job) -> None:
         if not isinstance(job.state, ReplyWriter):
             return
         request, job.state = job.state.request, None
         self.engine.remove(request)
+        self._pacer.spoken.pop(request, None)
         request.listener = lambda update: None  # the cycle would keep its media until a collection
         self._prompt_tokens += request.prompt_length
         self._generated_tokens += len(request.ids) - request.prompt_length

@@ -13,9 +13,9 @@ from torch import Tensor
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.errors import ConfigError, InputError, PromptTooLongError, StageError
 from omnistage.stages.families import family_of
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.memory import EngineSettings
 from omnistage.stages.llm.sampler import Policy, pick_seed
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.options import TalkerSampling, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext, Stream
 from omnistage.stages.speech.engine import Speech, SpeechEngine

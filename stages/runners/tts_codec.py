@@ -14,7 +14,7 @@ from omnistage.stages.families.qwen3_tts.cloner import Cloner
 from omnistage.stages.families.qwen3_tts.published import CodecCheckpoint, download_codec
 from omnistage.stages.families.qwen3_tts.vocoder import Vocoder
 from omnistage.stages.kernels import kernels_for
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.media.sound import decode_sound
 from omnistage.stages.prompts.sentences import PAUSE_S
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext

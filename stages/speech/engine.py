@@ -7,10 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.loop import Flight, StepLoop, take_off
 from omnistage.stages.llm.sampler import Policy, sample
 from omnistage.stages.llm.scheduler import Scheduler, Sequence, Span
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.speech.talker import CodecTalker, Opening
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from omnistage.stages.kernels import Kernels
 from omnistage.stages.kernels.attention import PAGE, Pages
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.decoder import Decoder
 from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.ranks import Ranks
 from omnistage.stages.llm.sampler import Policy, uniforms
 from omnistage.stages.llm.shard import Shard
 from omnistage.stages.llm.spec import describe
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.weights.matrix import Cut
 from omnistage.stages.weights.quantised import read_matrix
 from omnistage.stages.weights.reader import Weights
@@ -82,5 +82,5 @@ class CodePredictor:
             stream = self._decoder.forward(self._narrow(x), (cos, sin), pages, self._cache)
             logits = self._heads[index](self._decoder.final_norm(stream[each - 1 :: each]))
             codes.append(self._kernels.draw(logits, settings[index]))
-            embeds.append(x := F.embedding(codes[-1], self._embeddings[index]))
+            embeds.append(x := self._embeddings[index][codes[-1]])  # for few rows, F.embedding is a slow kernel
         return torch.stack(codes, 1), torch.stack(embeds, 1).sum(1)

@@ -14,10 +14,9 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from omnistage.stages.chunks import Segment
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.loop import Flight, take_off
-from omnistage.stages.llm.outputs import to_host
+from omnistage.stages.llm.transfers import to_host, upload
 from omnistage.stages.media.voice_activity import RATE
 from omnistage.stages.runner import StageContext
 from omnistage.stages.speech.ear import MOST_PLACES, Ear, Hearing

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnistage.stages.kernels.packed_attention import attend_packed, attend_packed_triton
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 
 def joined(*parts: Any) -> tuple[Tensor, Tensor]:

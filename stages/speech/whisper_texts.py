@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 _POSITION, _PROMPT, _TOKENS = range(3)  # a slot's columns: the position that it reads next, its prompt's length, ...
 

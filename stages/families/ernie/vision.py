@@ -21,7 +21,7 @@ from omnistage.stages.errors import InputError
 from omnistage.stages.export.attention import EVEN
 from omnistage.stages.export.program import Range
 from omnistage.stages.export.tower import rows_up_to
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.media.video import Clip
 
 _ALIASES = {"linear.fc1": "linear.0", "linear.fc2": "linear.2", "linear.ln": "linear.3"}

@@ -21,7 +21,7 @@ from omnistage.stages.encoders.vision import VisionEncoder
 from omnistage.stages.export.attention import EVEN
 from omnistage.stages.export.program import Range
 from omnistage.stages.export.tower import rows_up_to
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 
 _HIDDEN = -3e4  # added to the score of a key that is padding
 _LINE_END, _DIVIDER, _FIRST = range(3)  # places in the table of rows that an `order` picks from

@@ -11,7 +11,7 @@ from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import SAMPLE_RATE
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE, CodecCheckpoint, CodecConfig, TtsConfig, parsed
-from omnistage.stages.llm.batch import upload
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.runner import StageContext
 
 _WINDOW, _HOP = 1024, 256

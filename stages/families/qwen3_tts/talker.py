@@ -13,10 +13,10 @@ from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import SpeakerCodes
 from omnistage.stages.errors import InputError, PromptTooLongError, listed, quoted
 from omnistage.stages.families.qwen3_tts.published import TtsConfig, parsed
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.options import Style
 from omnistage.stages.prompts.chat import ChatTemplate
 from omnistage.stages.speech.predictor import CodePredictor

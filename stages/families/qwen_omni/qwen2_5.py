@@ -13,10 +13,10 @@ from omnistage.stages.chunks import PromptIds
 from omnistage.stages.encoders.qwen_audio import QwenAudio
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
 from omnistage.stages.families.qwen_omni.vision import OmniVision
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe, sectioned_axes
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.speech.talker import Opening, Talker, identities_of, thinker_rows
 from omnistage.stages.speech.token2wav import read_speakers
 

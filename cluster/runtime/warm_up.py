@@ -1,0 +1,89 @@
+"""A few short requests through every stage, so that a user's first one compiles and connects nothing."""
+
+import asyncio
+import contextlib
+import io
+import logging
+import wave
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from omnistage.cluster.api.speech import spoken_text_port
+from omnistage.cluster.requests.dispatcher import Dispatcher, Service, terminal
+from omnistage.cluster.requests.query import Query
+from omnistage.stages.chunks import SAMPLE_RATE, GivenText, Medium
+from omnistage.stages.errors import InputError, StageError
+from omnistage.stages.graph import Graph
+from omnistage.stages.media.encoding import pcm16
+
+log = logging.getLogger(__name__)
+_LONGEST_S = 120
+_BRIEF_SPEECH = {"max_audio_length": 12}
+_DRAWS: list[dict[str, Any]] = [
+    {"temperature": 1, **cut, **penalty}
+    for cut in ({"top_k": 0, "top_p": 1}, {"top_k": 20, "top_p": 0.8})
+    for penalty in ({}, {"presence_penalty": 1})
+]
+
+
+async def warm_up(service: Service) -> None:
+    """On a dispatcher of its own, so that the requests are in no log."""
+    dispatcher = Dispatcher(service)
+    try:
+        await dispatcher.ready()
+        async with asyncio.timeout(_LONGEST_S):
+            for fields, roles in _requests(service.graph):
+                await _ask(dispatcher, fields, roles)
+            if port := spoken_text_port(service.graph):
+                words = {port: GivenText("Hello.")}
+                if not await _ask(dispatcher, {"sampling": _BRIEF_SPEECH}, ["audio"], words):
+                    await _ask(dispatcher, {}, ["audio"], words)
+    except (StageError, TimeoutError) as error:
+        log.warning("the stages were not warmed up: %r", error)
+    finally:
+        await dispatcher.close()
+
+
+async def _ask(
+    dispatcher: Dispatcher, fields: dict[str, Any], roles: list[str], ports: dict[str, Any] | None = None
+) -> bool:
+    """Whether this graph can answer it."""
+    with contextlib.suppress(InputError):
+        wanted = [terminal(dispatcher.service.graph, role) for role in roles]
+        with dispatcher.start(fields, wanted, ports=ports) as flow:
+            async for _ in flow:
+                pass
+        return True
+    return False
+
+
+def _requests(graph: Graph) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    def asking(*kinds: str, sampling: dict[str, Any], **rest: Any) -> dict[str, Any]:
+        content = [*({"type": kind} for kind in kinds), {"type": "text", "text": "Hello."}]
+        messages = [{"role": "user", "content": content}]
+        return Query(messages=messages, sampling={"max_tokens": 3} | sampling, **rest).fields()
+
+    yield {"audio": [_sound()]}, ["segments"]
+    if not graph.readers("messages"):
+        return
+    for draw in _DRAWS:
+        yield asking(sampling=draw), ["text"]
+    yield asking(sampling={"temperature": 0}, llm={"logprobs": 1}), ["text"]
+    yield asking("image", sampling={}, images=[_picture()]), ["text"]
+    yield asking("audio", sampling={}, audio=[_sound()]), ["text"]
+    yield asking(sampling=_BRIEF_SPEECH), ["text", "audio"]
+
+
+def _picture() -> Medium:
+    Image.effect_noise((900, 900), 40).convert("RGB").save(file := io.BytesIO(), "JPEG")
+    return Medium(file.getvalue())
+
+
+def _sound() -> Medium:
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        sound.writeframes(pcm16(np.sin(np.arange(SAMPLE_RATE) / 10) / 4))
+    return Medium(file.getvalue())

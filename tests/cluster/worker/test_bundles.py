@@ -1,0 +1,39 @@
+import numpy as np
+import ray.cloudpickle
+import torch
+
+from omnistage.cluster.worker import tensors
+from omnistage.cluster.worker.bundles import Bundle
+from omnistage.cluster.worker.protocol import Delivery
+from omnistage.stages.chunks import Audio, Text, Token
+from omnistage.stages.messages import Chunk, End, Finished
+
+
+def test_a_bundle_arrives_whole_and_in_order_with_a_users_own_classes():
+    class Own(Text):
+        pass
+
+    values = [Text("a", (1,), (Token("a", b"a", -1.0),)), Own("b"), [1, 2], [Own("c")], tensors.pack(torch.ones(1, 2))]
+    sent = [Chunk("job", "port", number, value) for number, value in enumerate(values)]
+    sent += [Delivery("client", 1, message) for message in (*sent, End("job", "port"))]
+    sent += [Finished("job", "done", None, 0, 1), Chunk("job", "audio", 0, Audio(np.ones(3, np.float32)))]
+    *arrived, sound = ray.cloudpickle.loads(ray.cloudpickle.dumps(Bundle(sent)))
+    assert arrived == sent[:-1] and sound.value.samples.tolist() == [1, 1, 1]
+
+
+def test_a_steps_small_tensors_share_an_object_and_one_that_cannot_be_stored_fails_alone(monkeypatch):
+    def put(arrays):
+        if any(len(array) == 48 for array in arrays):
+            raise MemoryError
+        stored.append(arrays)
+        return len(stored)
+
+    stored = []
+    monkeypatch.setattr(ray, "put", put)
+    shapes = {"a": (2, 3), "b": (2, 2), "large": (2, 2**18), "unlucky": (4, 3)}
+    chunks = [Chunk(job, "rows", 0, torch.ones(shape)) for job, shape in shapes.items()]
+    packed = tensors.pack_events(chunks[:3], None)
+    assert [(chunk.value.content, chunk.value.index) for chunk in packed] == [(1, 0), (1, 1), (2, 0)]
+    *packed, failed = tensors.pack_events(chunks, None)
+    assert [chunk.value.shape for chunk in packed] == [(2, 3), (2, 2), (2, 2**18)]
+    assert (failed.job, failed.ending) == ("unlucky", "failed") and "could not be stored" in str(failed.error)
