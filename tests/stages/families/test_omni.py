@@ -122,6 +122,22 @@ def test_overlapped_steps_give_the_same_text_and_speech(name):
     speaker.check(range(len(QUESTIONS)))
 
 
+@pytest.mark.extended
+@family
+def test_drafts_change_no_speech(name, monkeypatch):
+    speaker, said = Speaker(name, speculative_config={}), expected(name, 1)[0]
+    guessed = [*said[:3], 3, *said[4:], *[3] * 9]
+
+    def drafter(settings, prompt):
+        whole = prompt + guessed
+        return lambda ids, count: whole[len(ids) :][:count]
+
+    monkeypatch.setattr("omnistage.stages.runners.backbone.NgramDrafter", drafter)
+    speaker.thinker.engine._overlap = True
+    speaker.check([1])
+    assert 0 < speaker.thinker.engine.accepted < speaker.thinker.engine.drafted
+
+
 @family
 def test_seeded_speech_repeats_in_any_batch_and_another_seed_differs(name):
     speaker, sampling = Speaker(name), {"max_tokens": 5, "temperature": 0, "max_audio_length": 8, "min_audio_length": 8}

@@ -33,17 +33,19 @@ def undrafted(name):
     return generate(new_engine(name), some_prompts())
 
 
+def begin(engine, index, ids, drafter, count):
+    """The request, and its updates."""
+    policy = Policy(0.8 * index, seed=index, frequency_penalty=0.5, repetition_penalty=1.2, seen=set(ids))
+    wants = [Want(kind, len(ids) - 1) for kind in ("logprobs", "hidden", "embeds")]
+    request = Request(assemble(ids, []), policy, count, wants, (updates := []).append)
+    request.pace, request.drafter = drafter and Steady(5), drafter
+    engine.add(request)
+    return request, updates
+
+
 def generate(engine, prompts, drafters=(), count=COUNT):
-    """Each prompt's request, and its updates."""
-    results = []
-    for index, ids in enumerate(prompts):
-        policy = Policy(0.8 * index, seed=index, frequency_penalty=0.5, repetition_penalty=1.2, seen=set(ids))
-        wants = [Want(kind, len(ids) - 1) for kind in ("logprobs", "hidden", "embeds")]
-        request = Request(assemble(ids, []), policy, count, wants, (updates := []).append)
-        if drafters and drafters[index]:
-            request.pace, request.drafter = Steady(5), drafters[index]
-        engine.add(request)
-        results.append((request, updates))
+    pairs = enumerate(itertools.zip_longest(prompts, drafters))
+    results = [begin(engine, index, ids, drafter, count) for index, (ids, drafter) in pairs]
     finish(engine, results)
     return results
 
@@ -111,6 +113,31 @@ def test_a_step_that_fails_with_drafts_in_flight_changes_no_reply(failing, monke
     engine.step = forgiving
     drafted = generate(engine, some_prompts(), [guesser(request.ids, random.Random(0)) for request, _ in plain])
     assert [request.ids for request, _ in drafted] == [request.ids for request, _ in plain] and engine.accepted
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_requests_that_pause_hang_up_and_are_preempted_with_drafts_in_flight_change_no_other(name, seed):
+    rng, engine, results = random.Random(seed), new_engine(name, True), []
+    prompts = [[*range(40, 40 + rng.randrange(1, 40)), index] for index in range(10)]
+    plain, pool = generate(new_engine(name), prompts, count=25), engine.scheduler.pool
+    pool.acquire([], pool.free - 14)
+    for index, (ids, (expected, _)) in enumerate(zip(prompts, plain)):
+        results.append(begin(engine, index, ids, guesser(expected.ids, rng), 25))
+    leaving = results[rng.randrange(10)][0]
+    while running := [request for request, _ in results if not request.closed]:
+        engine.step([request for request in running if rng.random() < 0.8])
+        if rng.random() < 0.2:
+            engine._commit()  # as when the GPU is ahead of the host
+        for request, updates in results:
+            if (updates and updates[-1].last) or (request is leaving and request.sampled > 8):
+                engine.remove(request)
+    for (request, updates), (expected, expected_updates) in zip(results, plain):
+        if request is not leaving:
+            assert request.ids == expected.ids
+            assert relative_error(rows(updates, "hidden"), rows(expected_updates, "hidden")) < 1e-4
+    assert pool.free == 14 and engine.scheduler.preemptions and engine.accepted > 25
 
 
 def lenient(picks, guesses):
