@@ -69,7 +69,8 @@ def pack_events(events: list[Event], promise: Promise | None) -> list[Event]:
     except Exception:
         shared = {}  # each is tried alone
     return [
-        Chunk(*event[:3], shared[at]) if at in shared else _packed(event, promise) for at, event in enumerate(events)
+        event._replace(value=shared[at]) if isinstance(event, Chunk) and at in shared else _packed(event, promise)
+        for at, event in enumerate(events)
     ]
 
 
@@ -90,7 +91,7 @@ def opened_at_once(message: Chunk | End) -> Chunk | End | None:
     """The message with its tensors, or None if some must be fetched."""
     if isinstance(message, End):
         return message
-    return None if _refs_in(message.value) else Chunk(*message[:3], _unpack(message.value, {}))
+    return None if _refs_in(message.value) else message._replace(value=_unpack(message.value, {}))
 
 
 async def opened(message: Chunk | End) -> Chunk | End:
