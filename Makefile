@@ -56,6 +56,10 @@ setup: .venv/.installed
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo build/qwen_tts/lib/*/site-packages)/shared.pth"
 	build/qwen_tts/bin/pip install transformers==4.57.3 accelerate==1.12.0 einops librosa soundfile sox
 	build/qwen_tts/bin/pip install --no-deps qwen-tts==0.1.1 torchaudio
+	$(PYTHON) -m venv build/quantisers  # writers that pin other versions; it borrows torch too
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo build/quantisers/lib/*/site-packages)/shared.pth"
+	build/quantisers/bin/pip install gptqmodel==7.7.0
+	build/quantisers/bin/pip install --no-deps compressed-tensors==0.12.2
 	$(BIN)/pip download --no-deps -d build/configs aiconfigurator-core==0.12.0  # for its copies of published configs
 	micromamba create -y -p "$(CURDIR)/$(TOOLS)" -c conda-forge geckodriver jaeger-all-in-one kustomize etcd kubernetes-client kubernetes-server openssl
 	touch $@

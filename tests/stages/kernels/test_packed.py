@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from omnistage.stages.agreement import fp8_product_error
 from omnistage.stages.kernels import DEFINITIONS, TRITON
 from omnistage.stages.kernels.experts import Routing
 from omnistage.stages.weights.matrix import CodedMatrix, PlainMatrix, stack
@@ -114,7 +115,14 @@ def test_the_product_agrees_at_real_size(bits, group, outputs, inputs, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("inputs", [3584, 18944, 160])
+@pytest.mark.parametrize(("outputs", "inputs"), [(37888, 3584), (3584, 18944), (4608, 160)])
+def test_many_rows_give_the_product_of_the_same_rows_rounded_to_fp8(outputs, inputs):
+    print(error := fp8_product_error(outputs, inputs, torch.device("cuda")))
+    assert error <= 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inputs", [3584, 160])
 def test_many_rows_agree_with_the_definition_that_rounds_them_to_fp8_too(inputs):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 arithmetic")

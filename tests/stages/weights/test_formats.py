@@ -14,6 +14,7 @@ from omnistage.stages.errors import ConfigError
 from omnistage.stages.runners.backbone import Backbone
 from support import tiny
 from support.harness import run_one
+from support.layouts import LAYOUTS
 from support.models import backbone, checkpoint, context, relative_error
 from support.packers import PACKERS
 
@@ -31,9 +32,9 @@ def mixed_model():
 
 
 @torch.no_grad()
-def write(folder, name, experts="each"):
-    """Gives transformers' logits for it."""
-    model, (config, packer), tensors = tiny.save(mixed_model, folder), PACKERS[name], {}
+def write(folder, name, experts="each", packers=PACKERS):
+    """Gives it as transformers' model, widened."""
+    model, (config, packer), tensors = tiny.save(mixed_model, folder), packers[name], {}
 
     def store(module, weight):
         stored, widened = packer(weight.clone())
@@ -60,6 +61,11 @@ def write(folder, name, experts="each"):
         (folder / "hf_quant_config.json").write_text(json.dumps(config))
     else:
         declare(folder, config)
+    return model
+
+
+@torch.no_grad()
+def expected_of(model):
     return model(torch.tensor([IDS])).logits[0]
 
 
@@ -79,9 +85,22 @@ def logits(runner):
     + [pytest.param(name, "each", marks=pytest.mark.extended) for name in list(PACKERS)[2:]],
 )
 def test_a_format_gives_the_logits_of_its_widened_checkpoint_on_one_rank_and_on_two(tmp_path, name, experts):
-    expected = write(tmp_path, name, experts)
+    expected = expected_of(write(tmp_path, name, experts))
     for ranks in (1, 2):
         assert relative_error(logits(backbone(context(tmp_path, DEVICE), ranks)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.extended), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_layout_agrees_in_32_bits_and_in_16_with_no_packer_installed(tmp_path, name, device):
+    """The prompt's last step is of one row."""
+    exact = expected_of(model := write(tmp_path, name, packers=LAYOUTS))
+    limits = {"float32": 1e-4, "float16": 2 * relative_error(expected_of(model.half()), exact)}
+    for dtype, limit in limits.items():
+        own = context(tmp_path, device, dtype, max_step_tokens=len(IDS) // 2, cuda_graphs=False)
+        assert relative_error(logits(Backbone(own)), exact) <= limit
 
 
 @pytest.mark.parametrize(("rounding", "least", "most"), [("fp8", 0.01, 0.2), ("int4", 0.1, 0.7)])
@@ -132,7 +151,7 @@ def test_modelopts_own_file_is_obeyed_and_codes_that_nothing_declares_are_refuse
 
 
 def test_the_setting_may_name_a_checkpoints_own_format_and_no_other(tmp_path):
-    expected = write(tmp_path, "modelopt")
+    expected = expected_of(write(tmp_path, "modelopt"))
     assert relative_error(logits(Backbone(context(tmp_path, quantization="modelopt"))), expected) < 1e-4
     with pytest.raises(ConfigError, match="'int4', but the checkpoint is quantised with modelopt already"):
         Backbone(context(tmp_path, quantization="int4"))

@@ -1,5 +1,8 @@
 """SmolLM2-135M, as each format's own writer saves it, and what rounding it on load costs."""
 
+import json
+import os
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,13 +12,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from omnistage.stages import agreement
 from omnistage.stages.chunks import RawPrompt
 from omnistage.stages.hub import fetch_checkpoint
 from omnistage.stages.kernels import CPU
-from omnistage.stages.runners.backbone import Backbone
+from omnistage.stages.weights.matrix import PlainMatrix
+from omnistage.stages.weights.rounding import rounded
+from support.callers import BUILD
 from support.harness import run_one
-from support.models import context, relative_error
+from support.models import backbone, context, relative_error
 from support.packers import gptq_layer
 
 pytestmark = pytest.mark.extended
@@ -31,9 +35,9 @@ def ids_of(folder, count):
     return transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(TEXT.split()))[:count]
 
 
-def logits(folder, ids, **config):
+def logits(folder, ids, ranks=1, **config):
     inputs = {"prompt": RawPrompt(ids), "sampling": {"max_tokens": 1}, "request": {"output_logits": "all"}}
-    runner = Backbone(context(folder, max_model_len=len(ids) + 1, **config))
+    runner = backbone(context(folder, max_model_len=len(ids) + 1, **config), ranks)
     return torch.from_numpy(np.concatenate(run_one(runner, inputs, ["logits"])["logits"]))
 
 
@@ -130,8 +134,31 @@ def test_the_perplexity_that_each_option_costs(folder, monkeypatch):
     plain = perplexity()
     assert perplexity(quantization="fp8") < 1.05 * plain and perplexity(kv_cache_dtype="fp8") < 1.05 * plain
     assert plain < perplexity(quantization="int4") < 2 * plain
-    # As a GPU prefills, but with the head's rows rounded too.
-    monkeypatch.setattr(
-        "omnistage.stages.llm.model.kernels_for", lambda _: replace(CPU, linear=agreement._linear_in_fp8)
-    )
+
+    def in_fp8(weight, bias=None):
+        """As a GPU prefills, but with the head's rows rounded too."""
+        return lambda x: torch.nn.functional.linear(rounded(PlainMatrix(x), "fp8").widened(), weight, bias)
+
+    monkeypatch.setattr("omnistage.stages.llm.model.kernels_for", lambda _: replace(CPU, linear=in_fp8))
     assert perplexity(quantization="fp8") < 1.1 * plain
+
+
+@pytest.mark.parametrize("format", ["gptq", "gptq_v2", "pack-quantized"])
+@torch.no_grad()
+def test_a_checkpoint_in_activation_order_gives_the_logits_of_its_writers_reading(folder, tmp_path, format):
+    """Of the first two layers, since GPTQ itself is slow on a CPU."""
+    if not (python := BUILD / "quantisers" / "bin" / "python").exists():
+        pytest.skip("needs the environment that `make test-all` builds")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16, num_hidden_layers=2)
+    model.save_pretrained(cut := tmp_path / "cut")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(cut)
+    command = [python, Path(__file__).with_name("by_pinned_writer.py"), format, cut, out := tmp_path / "out"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    declared = json.loads((out / "config.json").read_text())["quantization_config"]
+    orders = [order for name, order in load_file(out / "model.safetensors").items() if name.endswith("g_idx")]
+    assert declared["format"] == format and len(orders) == 14 and all((order.diff() < 0).any() for order in orders)
+    assert not model.float().load_state_dict(load_file(out / "widened"), strict=False).unexpected_keys
+    ids = ids_of(folder, 24)
+    expected = model(torch.tensor([ids])).logits[0]
+    for ranks in (1, 2):
+        assert relative_error(logits(out, ids, ranks), expected) < 1e-4
