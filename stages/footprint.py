@@ -9,10 +9,21 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from omnistage.stages.encoders.base import Encoder
+from omnistage.stages.gpu_memory import GB, SLACK_BYTES, UNSEEN_BYTES
 from omnistage.stages.kernels.attention import PAGE
-from omnistage.stages.llm.memory import UNSEEN_BYTES, EngineSettings, NoRoomError, expected_spare, size_cache
+from omnistage.stages.llm.memory import (
+    SMALL_CACHE_BYTES,
+    EngineSettings,
+    NoRoomError,
+    expected_spare,
+    set_aside,
+    size_cache,
+)
 from omnistage.stages.llm.model import Model
 from omnistage.stages.runner import StageContext
+
+_UNKNOWN_STEP_BYTES = GB // 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Footprint:
     """Of one rank. Sizes are in bytes."""
 
     weights: int
+    least_share: int  # that holds its largest step, and a small cache
     cache: int = 0
     working: int = UNSEEN_BYTES
     tokens: int | None = None  # that the cache holds; None for a stage with no cache
@@ -57,10 +69,14 @@ def footprint(build: Callable[[StageContext], object], context: StageContext, gp
     weights = sum(storage.nbytes() for storage in storages.alive)
     model = built if isinstance(built, Model) else getattr(built, "model", None)
     if not isinstance(model, Model):
-        return Footprint(weights)
+        step = built.activation_bytes * sum(map(built.rows, built.largest_step())) if isinstance(built, Encoder) else 0
+        working = UNSEEN_BYTES + (step or _UNKNOWN_STEP_BYTES)
+        return Footprint(weights, weights + working + SLACK_BYTES, working=working)
     settings, step = EngineSettings.model_validate(context.config), _step_bytes(model, context.ranks)
     spare = expected_spare(gpu_bytes * context.gpu_share, weights, step, settings.gpu_memory_utilization)
-    needs = Footprint(weights, working=UNSEEN_BYTES + 2 * step, tokens=0)  # the CUDA graphs keep a step's worth
+    least = set_aside(weights, step) + (settings.kv_cache_gb * GB if settings.kv_cache_gb else SMALL_CACHE_BYTES)
+    least = int(least / (settings.gpu_memory_utilization or 1))
+    needs = Footprint(weights, least, working=UNSEEN_BYTES + 2 * step, tokens=0)  # the CUDA graphs keep a step's worth
     try:
         blocks, state_slots, max_length = size_cache(model.decoder, context, settings, model.tap_layer, spare, int)
     except NoRoomError as error:

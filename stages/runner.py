@@ -165,6 +165,10 @@ class Runner(ABC):
     def close(self, job: Job) -> None:  # noqa: B027
         """Frees what an opened job held, however it ended."""
 
+    def rehearse(self) -> bool:
+        """Runs its largest step on made-up inputs, or tells that it cannot. Only then is it held to its GPU share."""
+        return False
+
     def metrics(self) -> Mapping[str, float]:
         """Gauges, and counters whose names end in `_total`."""
         return {}

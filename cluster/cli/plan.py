@@ -50,7 +50,8 @@ def plan(
     faults, total = [memory.unplaced] if memory.unplaced else [*memory.faults()], round(memory.total / GB, 2)
     if as_json:
         asked = {"version": VERSION, "gpu_memory_gb": gpu_memory, "gpus": gpus, "length": length}
-        print(json.dumps(asked | {"stages": rows, "total_gb": total, "fits": not faults, "faults": faults}, indent=2))
+        verdict = {"fits": not faults, "faults": faults, "warnings": [*memory.warnings()]}
+        print(json.dumps(asked | {"stages": rows, "total_gb": total} | verdict, indent=2))
     else:
         cells = [tuple("-" if value is None else str(value) for value in row.values()) for row in rows]
         terminal.print_table(list(_COLUMNS.values()), cells)
@@ -59,5 +60,7 @@ def plan(
         )
         for fault in faults:
             print(f"It does not fit: {fault}.")
+        for warning in () if faults else memory.warnings():
+            print(f"Warning: {warning}.")
     if faults:
         raise typer.Exit(1)

@@ -1,7 +1,7 @@
 """Whether a deployment fits its GPUs' memory, from the configs alone."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from omnistage.cluster.plan.blueprint import Blueprint
 from omnistage.cluster.plan.placement import Node, StagePlan, place, shortfall
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.footprint import Footprint, footprint
-from omnistage.stages.llm.memory import GB
+from omnistage.stages.gpu_memory import GB
 from omnistage.stages.registry import BACKBONE
 
 _CORES = 1024  # enough that they never decide
+_AMPLE_BYTES = 8 * GB  # for any tower or vocoder
 
 
 class StageMemory(NamedTuple):
@@ -28,13 +29,21 @@ class StageMemory(NamedTuple):
 
 class MemoryPlan:
     def __init__(self, blueprint: Blueprint, gpu_bytes: int, gpus: int, only: Collection[str] | None = None) -> None:
-        """`only` names the stages to weigh."""
-        self._blueprint, self.gpu_bytes, self.gpus = blueprint, gpu_bytes, gpus
+        """`only` names the stages to weigh. `self.blueprint` has any shares that had to change."""
+        self.blueprint, self.gpu_bytes, self.gpus = blueprint, gpu_bytes, gpus
         plans = place(blueprint, nodes := [Node(_CORES, gpus)])
         self.unplaced = shortfall(plans, nodes)
         self.stages = [
             StageMemory(plan, self._weigh(plan) if only is None or plan.id in only else None) for plan in plans
         ]
+        if (shares := self._fitted_shares()) and not self.unplaced:
+            fitted = _with_shares(blueprint, {plan.id: shares.get(plan.id, plan.gpu) for plan in plans if plan.gpu})
+            if not shortfall(plans := place(fitted, nodes), nodes):
+                self.blueprint = fitted
+                self.stages = [
+                    StageMemory(plan, self._weigh(plan) if own and own.tokens is not None else own)
+                    for plan, (_, own) in zip(plans, self.stages)
+                ]
 
     @property
     def total(self) -> int:
@@ -57,11 +66,33 @@ class MemoryPlan:
                 "Lower kv_cache_gb, set quantization, or turn a stage off"
             )
 
+    def warnings(self) -> Iterator[str]:
+        for plan, own in self.stages:
+            if own and own.weights + own.cache + own.working > (share := plan.gpu * self.gpu_bytes):
+                yield (
+                    f"stage {plan.id!r} may take {(own.weights + own.cache + own.working) / GB:.1f} GiB, and its share "
+                    f"is {share / GB:.1f}, so its largest requests may fail"
+                )
+
+    def _fitted_shares(self) -> dict[str, float]:
+        """Among the stages that name no share, those that have too little take from the others. Empty if none can."""
+        free = [
+            (stage.plan.id, stage.copies, round(100 * stage.plan.gpu), -(-100 * own.least_share // self.gpu_bytes))
+            for stage in self.stages
+            if (own := stage.footprint) and stage.plan.gpu < 1
+            if self.blueprint.stages[stage.plan.id].placement.gpu is None
+        ]
+        lacking = sum(copies * max(0, needs - has) for _, copies, has, needs in free)
+        surplus = sum(copies * max(0, has - needs) for _, copies, has, needs in free)
+        if not 0 < lacking <= surplus or any(needs > 100 for *_, needs in free):
+            return {}
+        return {id: (needs + max(0, has - needs) * (surplus - lacking) // surplus) / 100 for id, _, has, needs in free}
+
     def _weighed(self) -> list[tuple[Footprint, int]]:
         return [(stage.footprint, stage.copies) for stage in self.stages if stage.footprint]
 
     def _weigh(self, plan: StagePlan, **settings: str) -> Footprint | None:
-        outline = self._blueprint.stages[plan.id].entry.declaration.outline
+        outline = self.blueprint.stages[plan.id].entry.declaration.outline
         context = replace(plan.context, config={**plan.context.config, **settings})
         return footprint(outline, context, self.gpu_bytes) if outline and plan.gpu else None
 
@@ -89,11 +120,22 @@ class MemoryPlan:
         return f"Try {'; or '.join(remedies) or 'a larger GPU'}"
 
 
-def refuse_what_cannot_fit_here(blueprint: Blueprint) -> None:
-    """Before any weight is fetched. It weighs only the LLM, which takes a second or two."""
+def _with_shares(blueprint: Blueprint, shares: Mapping[str, float]) -> Blueprint:
+    stages = {
+        id: replace(stage, placement=stage.placement.model_copy(update={"gpu": shares[id]})) if id in shares else stage
+        for id, stage in blueprint.stages.items()
+    }
+    return replace(blueprint, stages=stages)
+
+
+def fitted_to_this_machine(blueprint: Blueprint) -> Blueprint:
+    """Refuses what cannot fit, before any weight is fetched. A stage takes half a second to weigh."""
     if blueprint.deployment.device == "cpu" or not torch.cuda.is_available():
-        return
+        return blueprint
     sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    tight = any(0 < plan.gpu * max(sizes) < _AMPLE_BYTES for plan in place(blueprint, [Node(_CORES, len(sizes))]))
     llms = [stage.id for stage in blueprint.graph.stages if stage.runner == BACKBONE]
-    for fault in MemoryPlan(blueprint, max(sizes), len(sizes), llms).faults():
+    memory = MemoryPlan(blueprint, max(sizes), len(sizes), None if tight else llms)
+    for fault in memory.faults():
         raise ConfigError(f"the model does not fit: {fault}. `omnistage plan` shows every stage")
+    return memory.blueprint

@@ -40,9 +40,9 @@ def deploy(
     if http and not address:
         _check_port(http)
     if not address and any(stage.runner == BACKBONE for stage in blueprint.graph.stages):
-        from omnistage.cluster.plan.memory import refuse_what_cannot_fit_here  # it imports PyTorch
+        from omnistage.cluster.plan.memory import fitted_to_this_machine  # it imports PyTorch
 
-        refuse_what_cannot_fit_here(blueprint)
+        blueprint = fitted_to_this_machine(blueprint)
     blueprint.download()
     progress(f"Joining Ray at {address}" if address else "Starting Ray")
     with ray_cluster.connect(address), contextlib.ExitStack() as stack:

@@ -98,6 +98,10 @@ class StageActor(JobTable):
                 torch.set_num_threads(context.threads)
                 torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape
             runner = factory(context)
+            if context.device == "cuda" and torch:
+                from omnistage.stages.gpu_memory import hold_to_share
+
+                hold_to_share(runner, context)
         except ConfigError:
             raise
         except Exception as error:

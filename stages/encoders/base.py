@@ -68,6 +68,7 @@ class Encoder(ABC):
     prefixes: ClassVar[tuple[str, ...]]  # every tensor under these is its own, in any form of the checkpoint
     config_keys: ClassVar[tuple[str, ...]] = ()  # if a checkpoint may lack it: one that has it has one of these
     stored_names: ClassVar[Mapping[str, str]] = {}  # of the modules that transformers, and so an adapter, renames
+    activation_bytes: ClassVar[int] = 0  # for each row of a step: an estimate, for `omnistage plan`
     placeholder: int
     max_positions: int
     masks_attention: ClassVar[bool] = False  # if so, only transformers' own sdpa and eager can run the tower
@@ -109,6 +110,10 @@ class Encoder(ABC):
     def blank(self) -> Prepared:
         """An item to warm up with."""
 
+    def largest_step(self) -> list[Prepared]:
+        """Blank items that take as much memory as any step does. Empty, if that is not known."""
+        return []
+
     def export(self) -> Export:
         """For an encoder that was built from a `traced` checkpoint."""
         raise NoExportError(f"{type(self).__name__}, of model_type {self.model_type!r}, runs only on backend 'torch'")
@@ -124,6 +129,8 @@ class Encoder(ABC):
             raise ConfigError(f"the encoder's rows are {width} wide, but the LLM's are {text_config.hidden_size}")
         self.max_positions = text_config.max_position_embeddings
         self.capacity = min(self.max_positions, max(_SLIVER_ROWS, self.context.max_batch * most_rows))
+        # Past this a larger batch is no faster, and only delays the first request in it.
+        self.step_rows = min(self.capacity, 256 if self.device.type == "cpu" else 4096)
         row_bytes = (1 + deepstack_layers) * width * self.dtype.itemsize
         shape = min(self.capacity, _BUFFER_BYTES // row_bytes), 1 + deepstack_layers, width
         self._rows = torch.empty(shape, dtype=self.dtype, pin_memory=self.device.type == "cuda")

@@ -15,6 +15,7 @@ from omnistage.stages.encoders.sound import RATE, SoundEncoder
 from omnistage.stages.export.program import Range
 from omnistage.stages.export.tower import Call, Ranges, TowerExport
 
+_CONVOLVED_CHUNKS = 64  # at a time; the published 500 take 3 GB
 _MOST_WINDOWS = 16  # in one call of an engine
 _AXES = {
     "padded_feature": ("chunks", None, "frames"),
@@ -27,6 +28,7 @@ _AXES = {
 
 class QwenAudio(SoundEncoder):
     prefixes = ("thinker.audio_tower.",)
+    activation_bytes = 64_000
 
     @abstractmethod
     def tower_type(self) -> Any: ...
@@ -45,6 +47,7 @@ class QwenAudio(SoundEncoder):
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tower = checkpoint.weights.under(*self.prefixes).load(self.tower_type(), self.config)
         self._tower.config._attn_implementation = self.attention
+        self._tower.conv_chunksize = _CONVOLVED_CHUNKS
         self.allocate(thinker.text_config, self.config.output_dim, thinker.text_config.max_position_embeddings)
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
@@ -52,6 +55,12 @@ class QwenAudio(SoundEncoder):
         if len(items) > 1 and any(item.inputs["frames"] < 2 * self.config.n_window for item in items):
             return torch.cat([self.infer([item]) for item in items])
         return self.run_tower(self.joined(items, "features", 1), feature_lens=self.joined(items, "frames"))
+
+    def largest_step(self) -> list[Prepared]:
+        """No window sees another, so many short sounds take what a long one does."""
+        item, seconds = self.blank(), self.longest / RATE if self.longest else self.context.limits.max_audio_seconds
+        rows = min(self.max_positions, self.rows_for(int(seconds * RATE) // self._extractor.hop_length))
+        return [item] * -(-max(rows, self.step_rows) // self.rows(item))
 
     def run_tower(self, features: Tensor | None = None, **layout: Any) -> Tensor:
         return self._tower(features, **layout).last_hidden_state[:, None]

@@ -1,5 +1,6 @@
 """The base of the encoders that see."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from omnistage.stages.media.video import Clip, pick_frames, sample_clip
 from omnistage.stages.processor_options import ProcessorOptions
 
 LOW_DETAIL_PIXELS = 512 * 512
+_LARGEST_SIDE = 4096  # of a square that passes every published processor's bound
 
 
 class VisionSettings(EncoderSettings, ProcessorOptions):
@@ -37,6 +39,7 @@ class VisionEncoder(Encoder):
     longest_aspect: ClassVar[int] = 100
     prunable_types: ClassVar[tuple[str, ...]] = ()  # the model types whose clips EVS may prune
     resizes_freely: ClassVar[bool] = False  # to any count of pixels; if so, it overrides `within`
+    activation_bytes = 180_000
     video: VideoFormat | None = None
     video_processor: Any = None  # transformers', which picks the frames for `mm_processor_kwargs.fps`
 
@@ -107,6 +110,11 @@ class VisionEncoder(Encoder):
 
     def blank(self) -> Prepared:
         return self.preprocess_picture(self._fitted(Image.new("RGB", (448, 448))), low_detail=True)
+
+    def largest_step(self) -> list[Prepared]:
+        side = math.isqrt(min(max(_LARGEST_SIDE**2, self.max_pixels or 0), self.context.limits.max_pixels))
+        item = self.preprocess_picture(self._fitted(Image.new("RGB", (side, side))), low_detail=False)
+        return [item] * max(1, round(self.step_rows / self.rows(item)))
 
     def count(self, item: Prepared) -> None:
         self.metrics["encoder_pictures_total"] += 1

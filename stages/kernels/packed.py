@@ -38,7 +38,11 @@ def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) ->
     shape, device = tuple(codes.shape), codes.device
     order, owners, group = _lay_out(groups.view(-1, shape[-1]))
     in_order = order.shape[1] == shape[-1] and bool((order == torch.arange(shape[-1])).all())
-    order, owners = order.to(device), owners.to(device)
+    order, owners, bits = order.to(device), owners.to(device), 8 if zeros is None else 4
+    if codes.is_meta and in_order:  # where arithmetic is slow, and only sizes count
+        words = codes.new_empty(*shape[:-1], blocks(shape[-1], RUN) * 8 * bits, dtype=torch.int16)
+        scales = codes.new_empty(*shape[:-1], owners.shape[1], dtype=torch.float32)
+        return Packed(words, scales, bits, group, None, shape)
     if not in_order:
         codes = _columns(codes, order.clamp_min(0))
     scales, codes = _columns(scales.float(), owners), F.pad(codes, (0, -codes.shape[-1] % RUN))
@@ -50,7 +54,7 @@ def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) ->
         pairs = torch.stack([planes[0] | planes[1] << 4, planes[2] | planes[3] << 4], -1).flatten(-2)
     kept = None if in_order else order.int().expand(math.prod(shape[:-2]), -1).reshape(*shape[:-2], -1).contiguous()
     words = pairs.contiguous().view(torch.int16)
-    return Packed(words, scales.mT.contiguous(), 8 if zeros is None else 4, group, kept, shape)
+    return Packed(words, scales.mT.contiguous(), bits, group, kept, shape)
 
 
 def _columns(table: Tensor, picks: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ import torch
 from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, PositiveInt
 
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.gpu_memory import GB, SLACK_BYTES, UNSEEN_BYTES
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.llm.decoder import Decoder
 from omnistage.stages.runner import StageContext
 from omnistage.stages.weights.quantised import known_quantization
 
-GB = 2**30
-UNSEEN_BYTES = GB  # the CUDA context, kernels and graphs of a process, which PyTorch does not count
-_STEPS_SET_ASIDE = 3  # the step, one for the CUDA graphs to keep, and one for the gaps between blocks
+DEFAULT_UTILIZATION = 0.9
+SMALL_CACHE_BYTES = 2 * GB
 
 
 class NoRoomError(ConfigError):
@@ -53,29 +53,26 @@ def spare_bytes(context: StageContext, utilization: float | None, largest_step: 
     """What the caches may take, once the weights are loaded."""
     if context.device == "cpu":
         return GB
+    step = 0
+    if not context.config.get("kv_cache_gb"):
+        torch.cuda.reset_peak_memory_stats()
+        largest_step()
+        step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
     held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
-    if utilization is None:
-        return less_activations(min(free, total * context.gpu_share - held))
-    torch.cuda.reset_peak_memory_stats()
-    largest_step()
-    step = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    torch.cuda.empty_cache()
-    allowed = min(held + free, total * context.gpu_share * utilization) - UNSEEN_BYTES
-    if allowed > held + step:  # or PyTorch would hoard freed blocks, at the cost of the stages beside this one
-        torch.cuda.set_per_process_memory_fraction(allowed / total)
-    return int(allowed - held - _STEPS_SET_ASIDE * step)
+    share = total * context.gpu_share
+    return min(expected_spare(share, held, step, utilization), held + free - set_aside(held, step))
 
 
 def expected_spare(share: float, weights: int, step: int, utilization: float | None) -> int:
-    """What `spare_bytes` will find in a share of so many bytes."""
-    if utilization is None:
-        return less_activations(max(0, share - weights))
-    return int(share * utilization - UNSEEN_BYTES - weights - _STEPS_SET_ASIDE * step)
+    """In a share of so many bytes. The default gives way where it would leave only a small cache."""
+    spare = share * (utilization or DEFAULT_UTILIZATION) - set_aside(weights, step)
+    return int(spare if utilization else max(spare, min(SMALL_CACHE_BYTES, share - set_aside(weights, step))))
 
 
-def less_activations(unused: float) -> int:
-    return int(unused - max(0.1 * unused, min(3 * GB, 0.5 * unused)))
+def set_aside(weights: int, step: int) -> int:
+    """The step, one for the CUDA graphs to keep, and one for the gaps between blocks."""
+    return UNSEEN_BYTES + SLACK_BYTES + weights + 3 * step
 
 
 def size_cache(

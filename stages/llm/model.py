@@ -107,7 +107,8 @@ class Model:
         self.graphs: StepGraphs | None = None
         if self.device.type == "meta":  # an outline, which is only weighed
             return
-        spare = spare_bytes(context, settings.gpu_memory_utilization, lambda: self._largest_step(context.max_batch))
+        self._max_batch, self.cache = context.max_batch, self.decoder.new_cache(PAGE, state_slots=1)
+        spare = spare_bytes(context, settings.gpu_memory_utilization, self.rehearse)
         size = size_cache(self.decoder, context, settings, tap_layer, spare, self.ranks.least)
         blocks, state_slots, self.max_length = size
         self.pool, self._state_slots = BlockPool(blocks), BlockPool(state_slots) if state_slots else None
@@ -120,6 +121,12 @@ class Model:
             self._warm_up(MOST_ROWS if graphed else 256)
             if graphed:
                 self._capture(context.max_batch, layout.deepstack_layers)
+
+    def rehearse(self) -> None:
+        """A full step over the scratch block, and the costliest draw for a full batch. Every rank must call it."""
+        self._stream = self._scratch_step(self.max_step_tokens)
+        logits = self._logits([0] * max(self._max_batch, _SCORED_ROWS))[: self._max_batch].float()
+        self.kernels.draw(logits, logits.new_ones(self._max_batch, 4))
 
     def new_scheduler(self, max_step_tokens: int) -> Scheduler[Any]:
         arguments = self.pool, max_step_tokens, self.spec.rope.long_after, self._busy_step_tokens
@@ -277,13 +284,6 @@ class Model:
         batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)], None, self.decoder.marked)
         batch = batch._replace(varied=self.decoder.marked)
         return self._run(batch, batch.upload(self.device), self._zeros(tokens + 1))
-
-    def _largest_step(self, max_batch: int) -> None:
-        """A full step, and the costliest draw for a full batch."""
-        self.cache = self.decoder.new_cache(PAGE, state_slots=1)
-        self._stream = self._scratch_step(self.max_step_tokens)
-        logits = self._logits([0] * max(max_batch, _SCORED_ROWS))[:max_batch].float()
-        self.kernels.draw(logits, logits.new_ones(max_batch, 4))
 
     def _capture(self, max_batch: int, deepstack_layers: int) -> None:
         limits = max_batch, self.max_step_tokens, -(-self.max_length // PAGE)

@@ -119,6 +119,10 @@ class Backbone(Runner):
         if self._settings.system_prompt:
             self._cache_system_prompt()
 
+    def rehearse(self) -> bool:
+        self.model.rehearse()
+        return True
+
     def follow(self) -> None:
         self.model.follow()
 

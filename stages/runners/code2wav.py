@@ -58,6 +58,7 @@ class Code2WavRunner(Runner):
         most = min(context.max_batch, STEP_FRAMES // CHUNK_FRAMES[0])
         self._codes = torch.zeros(most, CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
+        self._max_batch = context.max_batch
         self._states = torch.zeros(most, model.state_size, dtype=getattr(torch, context.dtype), device=self._device)
         self._graphs: dict[int, Graphs[Tensor]] = {}
         if context.device == "cuda" and settings.cuda_graphs and settings.backend == "torch":
@@ -76,6 +77,12 @@ class Code2WavRunner(Runner):
         model = Code2Wav(checkpoint.config.code2wav_config, weights, kernels_for(self._device))
         checkpoint.refuse_unread("code2wav.")
         return model
+
+    def rehearse(self) -> bool:
+        if not self._graphs:
+            return False
+        self._states.new_zeros(self._max_batch, self._states.shape[1])  # the graphs keep what a step takes
+        return True
 
     @torch.inference_mode()
     def open(self, job: Job) -> None:

@@ -89,16 +89,21 @@ class _EncoderRunner(Runner):
 
     def __init__(self, context: StageContext) -> None:
         checkpoint, self._lora = open_checkpoint(context), TowerLora(torch.device(context.device))
-        if context.lora and BackendSettings.model_validate(context.config).backend == "torch":
+        self._on_torch = BackendSettings.model_validate(context.config).backend == "torch"
+        if context.lora and self._on_torch:
             checkpoint.weights.lora = self._lora  # an engine offers no matrix, so it refuses a tower's adapter
         self.encoder = create_encoder(checkpoint, self.modality)
         part = partial(own_part, family_of(checkpoint.model_type), self.modality, self._lora.shapes)
         self._shelf = context.lora and Shelf(context.lora, checkpoint.dtype, part)
         self._cache = _PieceCache(_StageSettings.model_validate(context.config).cache_mb * 2**20)
-        # Past this a larger batch is no faster, and only delays the first request in it.
-        self._step_rows = min(self.encoder.capacity, 4096 if context.device == "cuda" else 256)
+        self._step_rows = self.encoder.step_rows
         if context.device == "cuda":
             self.encoder.warm_up()
+
+    def rehearse(self) -> bool:
+        if items := self._on_torch and self.encoder.largest_step():
+            self.encoder.infer(items).clone()
+        return bool(items)
 
     def prepare(self, job: Job) -> None:
         job.state, tokens = [], 0

@@ -88,6 +88,10 @@ class SpeechRunner(Runner):
             self.engine.remove(job.state.speech)
         job.state = None  # its listener makes a cycle, which would keep its tensors until a collection
 
+    def rehearse(self) -> bool:
+        self.engine.model.rehearse()
+        return True
+
     def metrics(self) -> Mapping[str, float]:
         return self.engine.scheduler.metrics()
 

@@ -18,11 +18,14 @@ def rounded(matrix: Matrix, rounding: Rounding | None) -> Matrix:
     if not (rounding and isinstance(matrix, PlainMatrix) and matrix.values.numel()):
         return matrix
     *leading, inputs = matrix.values.shape
+    groups = torch.arange(inputs) // (INT4_GROUP if rounding == "int4" else inputs)
+    if matrix.values.is_meta:  # where arithmetic is slow, and only sizes count
+        codes = matrix.values.new_empty(*leading, inputs, dtype=torch.uint8)
+        scales = codes.new_empty(*leading, int(groups[-1]) + 1)
+        return CodedMatrix(codes, scales, scales if rounding == "int4" else None, groups, matrix.values.dtype)
     rows = matrix.values.reshape(-1, inputs)
-    pieces = (rows,) if rows.is_meta else rows.split(max(1, _PIECE // inputs))
-    fields = zip(*map(_to_fp8 if rounding == "fp8" else _to_int4, pieces))
+    fields = zip(*map(_to_fp8 if rounding == "fp8" else _to_int4, rows.split(max(1, _PIECE // inputs))))
     codes, scales, *zeros = (torch.cat(field).view(*leading, -1) for field in fields)
-    groups = torch.arange(inputs) // (INT4_GROUP if zeros else inputs)
     return CodedMatrix(codes, scales, zeros[0] if zeros else None, groups, matrix.values.dtype)
 
 

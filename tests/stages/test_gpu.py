@@ -12,12 +12,15 @@ from omnistage.cluster.bench.stand_in import write_stand_in
 from omnistage.configs import SHAPES
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import RawPrompt
+from omnistage.stages.footprint import footprint
+from omnistage.stages.gpu_memory import GB, hold_to_share
 from omnistage.stages.kernels import DEFINITIONS, TRITON
 from omnistage.stages.llm.request import Request, Want
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.prompts.assembly import assemble
 from omnistage.stages.runners.backbone import Backbone
-from omnistage.stages.runners.encoders import create_encoder
+from omnistage.stages.runners.code2wav import Code2WavRunner
+from omnistage.stages.runners.encoders import AudioRunner, VisionRunner, create_encoder
 from omnistage.stages.speech.code2wav import Code2Wav
 from support.harness import run_all, run_one
 from support.media import CAT, COFFEE
@@ -78,7 +81,8 @@ def test_a_measured_stage_fills_its_memory_and_stays_inside_it_under_full_load(r
     gc.collect()
     allowed, total = 24 * 2**30, torch.cuda.mem_get_info()[1]
     own = real_size(tmp_path, VL, max_model_len=16384, gpu_memory_utilization=allowed / total, **settings)
-    runner, random = Backbone(replace(own, max_batch=64, ports=("text",))), np.random.default_rng(0)
+    runner, random = Backbone(own := replace(own, max_batch=64, ports=("text",))), np.random.default_rng(0)
+    hold_to_share(runner, own)
     sampling = {"max_tokens": 20, "temperature": 0.7, "top_p": 0.8, "presence_penalty": 1, "ignore_eos": True}
     prompts = [RawPrompt(random.integers(1000, size=length).tolist()) for length in [300] * 63 + [16000]]
     results = run_all(runner, [({"prompt": prompt, "sampling": sampling}, ["text"]) for prompt in prompts])
@@ -86,6 +90,21 @@ def test_a_measured_stage_fills_its_memory_and_stays_inside_it_under_full_load(r
     peak, cache = torch.cuda.max_memory_reserved(), runner.model.cache.nbytes
     print(f"{settings}: peak {peak / 2**30:.2f} GB, of which the cache is {cache / 2**30:.2f}")
     assert 0.85 * allowed < peak < allowed - 2**29
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [(VL, VisionRunner), (OMNI, VisionRunner), (OMNI, AudioRunner), (OMNI, Code2WavRunner)]
+)
+def test_a_tower_or_vocoder_keeps_its_largest_step_within_the_share_that_was_planned(request, tmp_path, shape, kind):
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    gc.collect()
+    own, total = replace(real_size(tmp_path, shape), max_batch=16), torch.cuda.mem_get_info()[1]
+    planned, runner = footprint(kind.declaration.outline, own, total), kind(own)
+    hold_to_share(runner, own)
+    print(f"{kind.__name__}: {torch.cuda.memory_reserved() / GB:.2f} GiB kept, and planned {planned}")
+    hold_to_share(runner, replace(own, gpu_share=planned.least_share / total))
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(planned.least_share, dtype=torch.uint8, device="cuda")
 
 
 @pytest.mark.parametrize(("shape", "modality"), [(VL, "image"), (OMNI, "image"), (OMNI, "audio")])

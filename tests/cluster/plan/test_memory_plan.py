@@ -13,8 +13,9 @@ from omnistage.cluster import Pipeline
 from omnistage.cluster.bench.stand_in import write_stand_in
 from omnistage.cluster.cli.commands import app
 from omnistage.cluster.plan.blueprint import draw_up
-from omnistage.configs import SHAPES
+from omnistage.configs import DEPLOYMENTS, SHAPES
 from omnistage.stages import ConfigError
+from omnistage.stages.documents import read_document
 from omnistage.stages.footprint import footprint
 from omnistage.stages.runners.backbone import Backbone
 from support.models import SEEING, checkpoint, context
@@ -90,3 +91,26 @@ def test_every_family_is_weighed_without_its_weights(name, tmp_path):
     if getattr(model.config.get_text_config(), "tie_word_embeddings", False):
         stored.pop("lm_head.weight", None)  # the config cannot tell that one was saved all the same
     assert weighed == pytest.approx(sum(4 * tensor.numel() for tensor in stored.values()), rel=0.1)
+
+
+def test_a_tower_takes_the_share_that_its_largest_picture_needs_unless_shares_are_named(vl, tmp_path):
+    report, stages = plan(vl, "--gpu-memory", 32)
+    assert stages["vision"]["share_gb"] > stages["vision"]["weights_gb"] + stages["vision"]["working_gb"] > 0.09 * 32
+    assert sum(stage["share_gb"] for stage in stages.values()) <= 32 and not report["warnings"]
+    stages = {"vision": {"gpu": 0.09}}
+    (file := tmp_path / "deployment.json").write_text(json.dumps({"model": str(vl), "stages": stages}))
+    [warning] = plan(file, "--gpu-memory", 32)[0]["warnings"]
+    assert "'vision'" in warning and "share is 2.9" in warning
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("shipped", "gib", "streams"), [("qwen3-omni-int4-40gb.yaml", 40e9 / GB, 16), (None, 79.2, 128)]
+)
+def test_qwen3_omni_fits_40_gb_in_int4_and_an_h100_in_fp8(tmp_path, shipped, gib, streams):
+    write_stand_in(tmp_path, SHAPES / "qwen3-omni-30b-a3b.json")
+    document = read_document(DEPLOYMENTS / shipped) if shipped else {"quantization": "fp8"}
+    (file := tmp_path / "deployment.json").write_text(json.dumps(document | {"model": str(tmp_path)}))
+    report, stages = plan(file, "--gpu-memory", gib, "--length", 512)
+    assert report["fits"] and not report["warnings"] and report["total_gb"] < gib
+    assert min(stages[id]["requests"] for id in ("thinker", "talker")) >= streams

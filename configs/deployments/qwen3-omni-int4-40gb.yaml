@@ -1,0 +1,11 @@
+# Every stage on one GPU of 40 GB, for 16 conversations at once. On a larger GPU the caches stay this size.
+version: 1
+model: Qwen/Qwen3-Omni-30B-A3B-Instruct
+device: cuda
+stages:
+  vision: {gpu: 0.13}
+  audio: {gpu: 0.11}
+  thinker: {gpu: 0.56, quantization: int4, kv_cache_gb: 3, max_batch: 32}
+  talker: {gpu: 0.12, quantization: int4, kv_cache_gb: 0.75, max_batch: 32}
+  code2wav: {gpu: 0.07, max_batch: 32}
+limits: {max_audio_seconds: 1200}
