@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from omnistage.cluster.bench import growth, traffic
+from omnistage.cluster.bench import gpu_memory, growth, traffic
 from omnistage.cluster.bench.bare import bare_tokens_per_s
 from omnistage.cluster.bench.baseline import measure_transformers, transformers_decode_rate
 from omnistage.cluster.bench.conversation import measure_conversation, measure_crowd
@@ -21,25 +21,29 @@ from omnistage.cluster.bench.target import Body, Target
 from omnistage.cluster.bench.video import measure_video
 from omnistage.cluster.bench.workloads import asking, measure_omni, measure_vl, omni_body, vl_body
 from omnistage.cluster.plan.blueprint import draw_up
-from omnistage.cluster.plan.deployment import DEFAULT_MODEL
-from omnistage.configs import SHAPES
+from omnistage.cluster.plan.deployment import DEFAULT_MODEL, merged
+from omnistage.configs import DEPLOYMENTS, SHAPES
 from omnistage.stages.agreement import Agreement, measure_agreement
+from omnistage.stages.documents import read_document
 from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.runner import StageContext
 
 Say = Callable[[str], None]
 _CPU_REPLY, _CPU_STREAMS = 64, 8
+_OMNI_IN_INT4 = DEPLOYMENTS / "qwen3-omni-int4-40gb.yaml"
 
 
 def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization: str | None = None) -> Report:
     with random_checkpoint(shape, "qwen2.5-vl-7b.json", quantization) as (context, report):
-        with checked_server(context, growth.LONGEST, {}, report, say) as (server, target):
+        watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST))
+        with checked_server(context, growth.LONGEST, {}, report, say) as (server, target), watch.watching():
             first = traffic.first_request_ratio(target, vl_body, "first_token_ms")
             ours = report.figures["omnistage"] = measure_vl(target, streams) | first
             say("Timing the text alone")
             served = target.curve[-1].tokens_per_s, traffic.text_tokens_per_s(target, streams)
             ours |= traffic.measure_vl_traffic(target, streams, served[1])
             ours |= growth.measure_growth(target, server, streams)
+            ours |= watch.under_stress("vl7b", target, vl_body, streams)
         say("Timing the text through Serve's proxy")
         with serving(deployment_of(context, growth.LONGEST) | {"server": {"replicas": 2}}) as server:
             server.wait_until_healthy()
@@ -57,13 +61,20 @@ def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization:
 
 def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = None) -> Report:
     fewer_layers = {"thinker_config": {"text_config": {"num_hidden_layers": 4}}}  # so that float32 fits too
-    with (
-        random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization) as (context, report),
-        checked_server(context, 2048, {} if shape else fewer_layers, report, say) as (_, target),
-    ):
+    with contextlib.ExitStack() as stack:
+        context, report = stack.enter_context(random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization))
+        stages = {}
+        if quantization == "int4" and not shape:
+            stages = gpu_memory.as_on_smaller_gpu(read_document(_OMNI_IN_INT4)["stages"], 40e9)
+        watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, stages))
+        _, target = stack.enter_context(
+            checked_server(context, growth.LONGEST, {} if shape else fewer_layers, report, say, stages)
+        )
+        stack.enter_context(watch.watching())
         first = traffic.first_request_ratio(target, omni_body, "first_audio_ms")
         ours = report.figures["omnistage"] = measure_conversation(target) | measure_omni(target, streams) | first
         ours |= traffic.measure_omni_traffic(target, streams) | measure_crowd(target, streams)
+        ours |= watch.under_stress("omni", target, omni_body, streams)
     return report
 
 
@@ -132,16 +143,21 @@ def random_checkpoint(
         yield replace(context, config=config), Report(setting, {}, [])
 
 
-def deployment_of(context: StageContext, longest: int) -> dict[str, Any]:
-    stages = {"thinker": {"max_model_len": longest, **context.config}}
+def deployment_of(context: StageContext, longest: int, stages: dict[str, Any] | None = None) -> dict[str, Any]:
+    stages = merged(stages or {}, {"thinker": {"max_model_len": longest, **context.config}})
     return {"model": context.model, "load_format": "dummy", "stages": stages}
 
 
 @contextlib.contextmanager
 def checked_server(
-    context: StageContext, longest: int, check_overrides: dict[str, Any], report: Report, say: Say
+    context: StageContext,
+    longest: int,
+    check_overrides: dict[str, Any],
+    report: Report,
+    say: Say,
+    stages: dict[str, Any] | None = None,
 ) -> Iterator[tuple[Server, Target]]:
-    with serving(deployment_of(context, longest)) as server:
+    with serving(deployment_of(context, longest, stages)) as server:
         say("Checking the logits against the PyTorch definitions, while the server starts")
         require_agreement(measure_agreement(replace(context, hf_overrides=check_overrides)), report, say)
         server.wait_until_healthy()
