@@ -20,7 +20,7 @@ from omnistage.cluster.worker.jobs import HEARTBEAT_S, HostedStage, JobTable
 from omnistage.cluster.worker.watchdog import Watchdog
 from omnistage.stages.errors import BrokenRunnerError, ConfigError, StageError
 from omnistage.stages.host import Host
-from omnistage.stages.messages import Chunk, Event, Finished
+from omnistage.stages.messages import Event, Finished
 from omnistage.stages.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class StageActor(JobTable):
 
         def send(events: list[Event]) -> None:
             ahead = promise if runner.declaration.sends_ahead else None
-            packed = [_packed(event, ahead) if isinstance(event, Chunk) else event for event in events]
+            packed = tensors.pack_events(events, ahead)
             if context.device == "cuda" and any(map(_is_failure, packed)):
                 _check_gpu()
             loop.call_soon_threadsafe(self.on_events, self._plan.id, packed)
@@ -123,16 +123,6 @@ def _check_gpu() -> None:
             torch.cuda.synchronize()
         except RuntimeError as error:
             raise BrokenRunnerError(f"its GPU can run nothing more: {str(error).splitlines()[0]}") from None
-
-
-def _packed(chunk: Chunk, promise: tensors.Promise | None) -> Event:
-    """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
-    try:
-        return chunk._replace(value=tensors.pack(chunk.value, promise))
-    except Exception as error:
-        log.exception("request %s failed", chunk.job)
-        unsent = StageError(f"its output {chunk.stream!r} could not be stored: {type(error).__name__}")
-        return Finished(chunk.job, "failed", unsent, 0, 0)
 
 
 class TensorParallelActor(StageActor):

@@ -13,7 +13,6 @@ from omnistage.stages.kernels.runs import Runs
 from omnistage.stages.llm.blocks import SCRATCH_BLOCK
 from omnistage.stages.llm.scheduler import VARIANT, Span
 from omnistage.stages.llm.step import Marks
-from omnistage.stages.llm.transfers import upload as upload
 
 _PER_TOKEN = 6  # slot, length, table start and three positions
 _MARKS = 10  # the tensors of `Marks` follow, for a decoder that takes them

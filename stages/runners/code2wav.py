@@ -12,15 +12,15 @@ from torch import Tensor
 from omnistage.stages.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.chunks import SAMPLE_RATE, Audio
 from omnistage.stages.kernels import kernels_for
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.graphs import Graphs
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
 from omnistage.stages.speech.code2wav import CHUNK_FRAMES, STEP_FRAMES, Code2Wav
 from omnistage.stages.tensorrt.code2wav import EngineCode2Wav
 from omnistage.stages.tensorrt.settings import BackendSettings
 from omnistage.stages.torch_internals import copy_each
 
-_STREAMS_FOR_CHUNK = (16, 96)  # past these, a first chunk is of the next size
+_STREAMS_FOR_CHUNK = (80, 120)  # past these, a first chunk is of the next size
 _STREAMS_FOR_ONE_FRAME = 4  # up to these a first chunk is one frame, if all of that is sound
 _MARGIN_S = 0.4  # a player with more than this left waits for a chunk of the largest size
 _FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left

@@ -13,10 +13,10 @@ from omnistage.stages.encoders.qwen_audio import QwenAudio
 from omnistage.stages.errors import InputError
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, output_head
 from omnistage.stages.families.qwen_omni.vision import OmniVision
-from omnistage.stages.llm.batch import upload
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.spec import describe, interleaved_axes
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.speech.predictor import CodePredictor
 from omnistage.stages.speech.talker import Opening, Talker, identities_of, thinker_rows
 
