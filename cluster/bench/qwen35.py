@@ -1,5 +1,7 @@
 """Qwen3.5-9B's decode step, against the time to read its weights once."""
 
+import random
+import string
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +14,7 @@ from torch import Tensor
 from omnistage.cluster.bench import workloads
 from omnistage.cluster.bench.report import Report
 from omnistage.cluster.bench.suites import Say, checked_server, random_checkpoint
-from omnistage.cluster.bench.workloads import text_body
+from omnistage.cluster.bench.target import Body
 
 _LONG_PROMPT, _READS = 2000, 8
 _PROBE_BYTES = {"cuda": 2**32, "cpu": 2**28}  # far more than any cache holds
@@ -24,10 +26,11 @@ def qwen35(shape: Path | None, streams: int, say: Say) -> Report:
         weights = weights_read(Path(context.model)) * getattr(torch, context.dtype).itemsize
         rate = read_rate(context.device)  # its memory goes back with that of the check
         with checked_server(context, _LONG_PROMPT + 48, {} if shape else fewer_layers, report, say) as (_, target):
-            target.load(text_body, streams, streams)  # warms up
-            alone = target.point(text_body, 1, workloads.SINGLE_RUNS)
-            together = target.point(text_body, streams, workloads.ROUNDS * streams)
-            prompted = target.load(partial(text_body, _LONG_PROMPT, 1), 1, workloads.SINGLE_RUNS)
+            short = partial(_body, workloads.VL_PROMPT, workloads.VL_REPLY)
+            target.load(short, streams, streams)  # warms up
+            alone = target.point(short, 1, workloads.SINGLE_RUNS)
+            together = target.point(short, streams, workloads.ROUNDS * streams)
+            prompted = target.load(partial(_body, _LONG_PROMPT, 1), 1, workloads.SINGLE_RUNS)
         step, floor = alone.median("decode_step_ms"), 1000 * weights / rate
         report.figures["omnistage"] = {
             "qwen35_step_over_floor": step / floor,
@@ -38,6 +41,12 @@ def qwen35(shape: Path | None, streams: int, say: Say) -> Report:
             f"qwen35_first_token_ms_{_LONG_PROMPT}": prompted.median("first_token_ms"),
         }
     return report
+
+
+def _body(prompt: int, reply: int) -> Body:
+    """transformers gives this family a tokenizer that would spell out the stand-in's words. A digit is a token."""
+    digits = "".join(random.choices(string.digits, k=prompt))
+    return workloads.asking({"type": "text", "text": digits}, max_tokens=reply, temperature=0)
 
 
 def weights_read(folder: Path) -> int:

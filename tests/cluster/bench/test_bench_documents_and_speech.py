@@ -39,7 +39,7 @@ def run(tmp_path):
 def test_qwen35_sets_its_step_against_the_floor(run, monkeypatch):
     monkeypatch.setattr(workloads, "SINGLE_RUNS", 1)
     monkeypatch.setattr(workloads, "ROUNDS", 1)
-    monkeypatch.setattr(qwen35, "text_body", lambda prompt=8, reply=4: workloads.text_body(prompt, reply))
+    monkeypatch.setattr(workloads, "VL_REPLY", 4)
     found = run("qwen35", "qwen3.5-9b.json")
     assert found["qwen35_step_over_floor"] == pytest.approx(found["qwen35_decode_step_ms"] / found["qwen35_floor_ms"])
 
