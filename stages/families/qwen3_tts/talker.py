@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
@@ -67,7 +68,9 @@ class TtsTalker(CodecTalker):
             width=hidden,
         )
         checkpoint.refuse_unread("talker.")
-        self._template = ChatTemplate(checkpoint.tokenizer, True)
+        blank = transformers.PreTrainedConfig()  # or it warns of a model_type that it does not know
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, config=blank, trust_remote_code=False)
+        self._template = ChatTemplate(tokenizer, True)
         self.pad_row = self._projected(self._text_embedding[config.tts_pad_token_id][None]).cpu()
         self.voices, self.end_codes = tuple(talker.spk_id) or ("default",), (talker.codec_eos_token_id,)
         self.forbid(range(talker.vocab_size - _CONTROL_CODES, talker.vocab_size))
