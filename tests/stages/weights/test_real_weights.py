@@ -1,8 +1,6 @@
 """SmolLM2-135M, as each format's own writer saves it, and what rounding it on load costs."""
 
 import json
-import os
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from omnistage.stages.hub import fetch_checkpoint
 from omnistage.stages.kernels import CPU
 from omnistage.stages.weights.matrix import PlainMatrix
 from omnistage.stages.weights.rounding import rounded
-from support.callers import BUILD
+from support.callers import python_of, run_caller
 from support.harness import run_one
 from support.models import backbone, context, relative_error
 from support.packers import gptq_layer
@@ -147,13 +145,12 @@ def test_the_perplexity_that_each_option_costs(folder, monkeypatch):
 @torch.no_grad()
 def test_a_checkpoint_in_activation_order_gives_the_logits_of_its_writers_reading(folder, tmp_path, format):
     """Of the first two layers, since GPTQ itself is slow on a CPU."""
-    if not (python := BUILD / "quantisers" / "bin" / "python").exists():
-        pytest.skip("needs the environment that `make test-all` builds")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16, num_hidden_layers=2)
     model.save_pretrained(cut := tmp_path / "cut")
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(cut)
-    command = [python, Path(__file__).with_name("by_pinned_writer.py"), format, cut, out := tmp_path / "out"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    script, out = Path(__file__).with_name("by_pinned_writer.py"), tmp_path / "out"
+    settings = {"HF_HUB_OFFLINE": "1", "GPTQMODEL_CPU_WORKERS": "2", "TORCHDYNAMO_DISABLE": "1"}
+    run_caller(python_of("quantisers"), script, format, cut, out, folder=tmp_path, **settings)
     declared = json.loads((out / "config.json").read_text())["quantization_config"]
     orders = [order for name, order in load_file(out / "model.safetensors").items() if name.endswith("g_idx")]
     assert declared["format"] == format and len(orders) == 14 and all((order.diff() < 0).any() for order in orders)
