@@ -155,10 +155,10 @@ def _attend_singles(
     member, column = tl.arange(0, ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     head = token * HEADS + kv_head * (HEADS // KV_HEADS) + member
     inside = (member < HEADS // KV_HEADS)[:, None] & (column < DIM)
-    # The pages are older than the kernel before this one, which makes the queries.
-    length, table = tl.load(lengths + token), tables + tl.load(table_starts + token)
-    first = 0 if firsts is None else tl.load(firsts + token)
+    table = tables + tl.load(table_starts + token)  # no kernel of the step writes it
     await_inputs(EARLY)
+    length = tl.load(lengths + token)
+    first = 0 if firsts is None else tl.load(firsts + token)
     query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
     share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_KEYS) * BLOCK_KEYS
     stop = tl.minimum(length, first + (split + 1) * share)
