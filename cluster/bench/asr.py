@@ -20,7 +20,7 @@ from omnistage.cluster.bench.suites import Say, random_checkpoint, require_agree
 from omnistage.stages.documents import read_document
 from omnistage.stages.errors import StageError
 from omnistage.stages.media.voice_activity import RATE
-from omnistage.stages.speech.whisper_agreement import measure_whisper_agreement
+from omnistage.stages.whisper_agreement import measure_whisper_agreement
 
 _FILE_S, _FILES_EACH = 300, 2
 _TOKENS = 100  # for each window: a timestamp, and then text

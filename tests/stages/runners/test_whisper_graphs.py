@@ -17,7 +17,7 @@ from omnistage.stages.speech import whisper
 from omnistage.stages.speech.ear import Hearing
 from omnistage.stages.speech.voice_chances import voice_chances
 from omnistage.stages.speech.whisper import WhisperEar
-from omnistage.stages.speech.whisper_agreement import measure_whisper_agreement
+from omnistage.stages.whisper_agreement import measure_whisper_agreement
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 TINY = {"model_type": "whisper", "d_model": 32, "vocab_size": 2000, "num_mel_bins": 80, "max_target_positions": 40}
