@@ -35,6 +35,11 @@ def hold_to_share(runner: Runner, context: StageContext) -> None:
         needed = torch.cuda.memory_reserved() + SLACK_BYTES
     except torch.OutOfMemoryError:
         needed = total
+    except Exception:  # a library's own lack of memory, or a step too large for it: smaller ones may still work
+        if context.ranks > 1:
+            raise
+        log.exception("stage %r: its largest step failed", context.stage)
+        needed = total
     if needed + UNSEEN_BYTES <= share:
         return allow(max(needed, share * (context.config.get("gpu_memory_utilization") or 1) - UNSEEN_BYTES))
     allow(total)
