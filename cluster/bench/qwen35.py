@@ -15,6 +15,7 @@ from omnistage.cluster.bench import workloads
 from omnistage.cluster.bench.report import Report
 from omnistage.cluster.bench.suites import Say, checked_server, random_checkpoint
 from omnistage.cluster.bench.target import Body
+from omnistage.stages.errors import StageError
 
 _LONG_PROMPT, _READS = 2000, 8
 _PROBE_BYTES = {"cuda": 2**32, "cpu": 2**28}  # far more than any cache holds
@@ -24,14 +25,16 @@ def qwen35(shape: Path | None, streams: int, say: Say) -> Report:
     fewer_layers = {"text_config": {"num_hidden_layers": 4}}  # so that float32 fits too
     with random_checkpoint(shape, "qwen3.5-9b.json") as (context, report):
         weights = weights_read(Path(context.model)) * getattr(torch, context.dtype).itemsize
-        rate = read_rate(context.device)  # its memory goes back with that of the check
         with checked_server(context, _LONG_PROMPT + 48, {} if shape else fewer_layers, report, say) as (_, target):
             short = partial(_body, workloads.VL_PROMPT, workloads.VL_REPLY)
             target.load(short, streams, streams)  # warms up
             alone = target.point(short, 1, workloads.SINGLE_RUNS)
             together = target.point(short, streams, workloads.ROUNDS * streams)
             prompted = target.load(partial(_body, _LONG_PROMPT, 1), 1, workloads.SINGLE_RUNS)
+        rate = read_rate(context.device)  # the server is gone, and the device is warm
         step, floor = alone.median("decode_step_ms"), 1000 * weights / rate
+        if context.device == "cuda" and not shape and step < floor:
+            raise StageError(f"a step took {step:.2f} ms, but reading its weights {floor:.2f}: the GPU has other work")
         report.figures["omnistage"] = {
             "qwen35_step_over_floor": step / floor,
             "qwen35_decode_step_ms": step,
@@ -63,6 +66,8 @@ def read_rate(device: str) -> float:
 
     def seconds(read: Callable[[], Tensor]) -> float:
         """Only the last read is waited for."""
-        return min(timeit.repeat(lambda: float([read() for _ in range(_READS)][-1].sum()), number=1, repeat=3)) / _READS
+        return (
+            min(timeit.repeat(lambda: float([read() for _ in range(_READS)][-1].sum()), number=1, repeat=20)) / _READS
+        )
 
     return matrix.nbytes / min(seconds(matrix.sum), seconds(partial(matrix.mv, matrix[0])))
