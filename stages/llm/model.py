@@ -14,6 +14,7 @@ from torch import Tensor
 from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import DEFINITIONS, TRITON, Kernels, kernels_for
 from omnistage.stages.kernels.attention import PAGE
+from omnistage.stages.kernels.few_rows import linear_for_drafts
 from omnistage.stages.llm.adapters import AdapterPool
 from omnistage.stages.llm.batch import Batch
 from omnistage.stages.llm.blocks import BlockPool
@@ -78,6 +79,9 @@ class Model:
         self.spec = spec = layout.spec
         self.device, self.dtype = layout.body.device, layout.body.dtype
         self.kernels = kernels or (_OUTLINE_KERNELS if self.device.type == "meta" else kernels_for(self.device))
+        takes_triton = self.kernels is TRITON
+        if speculation and takes_triton:
+            self.kernels = replace(TRITON, linear=linear_for_drafts)
         self.ranks = ranks or Ranks(context.rank, context.ranks, context.rendezvous, context.device)
         settings = EngineSettings.model_validate(context.config)
         rounding, cache_type = rounding_for(layout.body, settings.quantization), settings.cache_type(self.device)
@@ -116,7 +120,7 @@ class Model:
         if speculation and state_slots:
             self.cache = replace(self.cache, rewind=Rewind(speculation.num_speculative_tokens, self.device))
         self._passes = Passes(self.decoder.head, self.cache, self.device) if self.decoder.head else None
-        if on_gpu and self.kernels is TRITON:
+        if on_gpu and takes_triton:
             graphed = settings.cuda_graphs and self.ranks.backend != "gloo"  # gloo cannot be captured
             self._warm_up(MOST_ROWS if graphed else 256)
             if graphed:

@@ -1,0 +1,99 @@
+"""The product of a token and its draft with a 16-bit matrix. Its definition is `F.linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnistage.stages.kernels.language import blocks, early_start, gdc_launch_dependents, gdc_wait, jit, tl
+from omnistage.stages.kernels.linear import linear_triton
+from omnistage.stages.kernels.packed import Packed
+
+MOST_ROWS = 8
+_LEAST_WEIGHTS = 2**23  # a smaller matrix would not fill the GPU
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    inputs: int
+    splits: int  # programs that share a tile's inputs, so that few outputs still fill the GPU
+    stages: int
+    warps: int
+
+
+# For an H200. None leaves it to cuBLAS.
+TILINGS: dict[str, Tiling | None] = {
+    "many outputs": Tiling(64, 256, 1, 3, 4),
+    "many inputs": Tiling(64, 256, 4, 4, 4),
+    "square": Tiling(32, 256, 1, 5, 2),
+}
+
+
+@jit(do_not_specialize=["count"])
+def _multiply_few(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """The last of a tile's programs to finish adds up their parts, always in the same order."""
+    n, split, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), tl.arange(0, ROWS)[None, :]
+    k = split * BLOCK_K + tl.arange(0, BLOCK_K)
+    weights = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k[None, :]
+    inputs = x + row * K + k[:, None]
+    if EARLY:
+        gdc_launch_dependents()
+    tile = tl.load(weights, k[None, :] < K, 0.0)
+    if EARLY:
+        gdc_wait()
+    total = tl.dot(tile, tl.load(inputs, (k[:, None] < K) & (row < count), 0.0), input_precision="ieee")
+    for offset in range(SPLITS * BLOCK_K, K, SPLITS * BLOCK_K):
+        later = tl.load(weights + offset, k[None, :] < K - offset, 0.0)
+        own = tl.load(inputs + offset, (k[:, None] < K - offset) & (row < count), 0.0)
+        total = tl.dot(later, own, total, input_precision="ieee")
+    at, inside = row * N + n[:, None], (row < count) & (n < N)[:, None]
+    if bias is not None:
+        total += tl.load(bias + n, (n < N) & (split == 0), 0.0).to(tl.float32)[:, None]
+    if SPLITS == 1:
+        tl.store(out + at, total, inside)
+    else:
+        tl.store(parts + split * count * N + at, total, inside)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == SPLITS - 1:
+            whole = tl.zeros_like(total)
+            for other in tl.static_range(SPLITS):
+                whole += tl.load(parts + other * count * N + at, inside, 0.0, cache_modifier=".cg")
+            tl.store(out + at, whole, inside)
+            tl.store(arrivals + tl.program_id(0), 0)
+
+
+class FewRows:
+    """Unlike cuBLAS, it begins to read the weights while the kernel before it still runs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> None:
+        self._weight, self._bias, self._tiling = weight.contiguous(), bias, tiling
+        self._otherwise = linear_triton(self._weight, bias)
+        self._arrivals = weight.new_zeros(blocks(len(weight), tiling.outputs), dtype=torch.int32)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 or not 1 < len(x) <= MOST_ROWS:
+            return self._otherwise(x)
+        out, tiling = x.new_empty(len(x), len(self._weight)), self._tiling
+        parts = out.new_empty(tiling.splits, *out.shape, dtype=torch.float32) if tiling.splits > 1 else None
+        _multiply_few[(len(self._arrivals), tiling.splits)](
+            x.contiguous(), self._weight, self._bias, out, parts, self._arrivals, len(x), *self._weight.shape,
+            MOST_ROWS, *tiling[:3], num_stages=tiling.stages, num_warps=tiling.warps, **early_start(x.device),
+        )  # fmt: skip
+        return out
+
+
+def linear_for_drafts(weight: Tensor | Packed, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """Only Hopper takes this kernel: the tilings need its shared memory."""
+    if isinstance(weight, Tensor) and weight.element_size() == 2 and weight.numel() >= _LEAST_WEIGHTS:
+        kind = "many outputs" if len(weight) > 2**14 else "many inputs" if weight.shape[1] > 2**13 else "square"
+        if (tiling := TILINGS[kind]) and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9:
+            return FewRows(weight, bias, tiling)
+    return linear_triton(weight, bias)
