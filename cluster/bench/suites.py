@@ -63,7 +63,8 @@ def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = 
     fewer_layers = {"thinker_config": {"text_config": {"num_hidden_layers": 4}}}  # so that float32 fits too
     with contextlib.ExitStack() as stack:
         context, report = stack.enter_context(random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization))
-        stages = {}
+        most = {"max_batch": 4 * streams} if streams > 64 else {}  # past a cap, requests would wait and never stall
+        stages = dict.fromkeys(("thinker", "talker", "code2wav"), most)
         if quantization == "int4" and not shape:
             stages = gpu_memory.as_on_smaller_gpu(read_document(_OMNI_IN_INT4)["stages"], 40e9)
         watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, stages))

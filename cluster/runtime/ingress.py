@@ -79,6 +79,7 @@ class Ingress:
         try:
             await warm_up(service)
         finally:
+            gc.freeze()  # with what has been imported since
             self._dispatcher.warming_up = False
 
     async def _metrics(self) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import itertools
 import logging
 import wave
 from collections.abc import Iterator
@@ -21,7 +22,8 @@ from omnistage.stages.media.encoding import pcm16
 
 log = logging.getLogger(__name__)
 _LONGEST_S = 120
-_BRIEF_SPEECH = {"max_audio_length": 12}
+_QUESTION = "Say hello to everyone. " * 5  # PyTorch loads other kernels for a prompt of a few words
+_BRIEF_SPEECH = {"min_audio_length": 12, "max_audio_length": 12}
 _DRAWS: list[dict[str, Any]] = [
     {"temperature": 1, **cut, **penalty}
     for cut in ({"top_k": 0, "top_p": 1}, {"top_k": 20, "top_p": 0.8})
@@ -61,8 +63,10 @@ async def _ask(
 
 
 def _requests(graph: Graph) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    numbers = itertools.count()  # so that no cache answers
+
     def asking(*kinds: str, sampling: dict[str, Any], **rest: Any) -> dict[str, Any]:
-        content = [*({"type": kind} for kind in kinds), {"type": "text", "text": "Hello."}]
+        content = [*({"type": kind} for kind in kinds), {"type": "text", "text": f"{next(numbers)}. {_QUESTION}"}]
         messages = [{"role": "user", "content": content}]
         return Query(messages=messages, sampling={"max_tokens": 3} | sampling, **rest).fields()
 

@@ -107,7 +107,8 @@ class JobTable:
         if self._draining.is_set():
             return None
         self._clients[client] = _Client(stage)
-        return replace(self.stages[stage].host.runner.declaration, settings=None, download=None)
+        # These would make the pipeline's process import PyTorch.
+        return replace(self.stages[stage].host.runner.declaration, settings=None, download=None, outline=None)
 
     async def detach(self, client: str) -> None:
         if gone := self._clients.pop(client, None):

@@ -1,4 +1,4 @@
-"""Keeps the words of a spoken reply coming while long prompts fill the steps."""
+"""Paces the words of spoken replies: not too late beside long prompts, and not in the way of the first sound."""
 
 import time
 from collections.abc import Collection
@@ -7,6 +7,7 @@ from omnistage.stages.llm.request import Request
 
 _TOKENS_PER_S = 14  # a talker takes 12.5
 _MOST_IN_A_ROW = 3  # steps without the prompts, so that those still move on where every step is too slow
+_FIRST_SOUND_S, _FIRST_SOUND_TOKENS = 0.025, 3  # the talker's time for its first chunk, and the words that it takes
 
 
 class Pacer:
@@ -22,5 +23,12 @@ class Pacer:
                 behind |= request.sampled < (now - began) * _TOKENS_PER_S and request in requests
             elif request.sampled:
                 self.spoken[request] = now
+        if all(self._awaits_first_sound(request, now) for request in requests):
+            time.sleep(0.001)  # leaves the GPU to the talker
+            return ()
         self._in_a_row = self._in_a_row + 1 if behind and self._in_a_row < _MOST_IN_A_ROW else 0
         return {request for request in requests if request.sampled} if self._in_a_row else requests
+
+    def _awaits_first_sound(self, request: Request, now: float) -> bool:
+        began = self.spoken.get(request)
+        return began is not None and now - began < _FIRST_SOUND_S and request.sampled >= _FIRST_SOUND_TOKENS

@@ -55,6 +55,29 @@ def test_rows_travel_as_refs_and_a_single_row_inside_its_message(pipeline):
     assert [each.tolist() for each in chunk.value] == [rows.tolist(), rows[:1].tolist()]
 
 
+def test_the_encoders_and_the_thinkers_rows_reach_their_readers_as_refs(pipeline):
+    def spy(actor):
+        from omnistage.cluster.worker import tensors
+
+        opened, actor.fetched = tensors.opened, set()
+
+        def noting(message):
+            if isinstance(message, Chunk) and any(
+                type(ref) is ray.ObjectRef for ref in tensors._refs_in(message.value)
+            ):
+                actor.fetched.add(message.stream)
+            return opened(message)
+
+        tensors.opened = noting
+
+    readers = [pipeline._client.dispatcher.links.of(stage)[0].actor for stage in ("thinker", "talker")]
+    ray.get([actor.__ray_call__.remote(spy) for actor in readers])
+    media = {"images": [png(QUESTIONS[3].pictures[0])], "audio": [wav(QUESTIONS[3].sounds[0])], "detail": "high"}
+    pipeline.generate("What is there?", speak=True, **media, **GREEDY)
+    fetched = ray.get([actor.__ray_call__.remote(lambda actor: actor.fetched) for actor in readers])
+    assert fetched == [{"image", "audio"}, {"embeds", "hidden"}]
+
+
 def test_the_first_audio_leaves_while_the_thinker_writes_and_a_hang_up_empties_every_stage(pipeline):
     stream, texts = pipeline.stream("Go on.", speak=True, **ENDLESS), []
     while not isinstance(chunk := next(stream), Audio):

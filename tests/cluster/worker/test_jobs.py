@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from types import SimpleNamespace
 
 import pytest
+import ray.cloudpickle
 
 from omnistage.cluster.requests.flow import Flow, Standing
+from omnistage.cluster.worker.jobs import JobTable
 from omnistage.cluster.worker.protocol import Assign, Delivery
 from omnistage.cluster.worker.tensors import PackedTensor
-from omnistage.stages import Declaration, Runner, StageError
+from omnistage.stages import Declaration, Runner, StageError, builtin_registry
 from omnistage.stages.messages import Cancel, Chunk, End, Finished, Open
 from omnistage.stages.routing import Hop
 from support.hosted import LocalLinks
@@ -184,3 +187,16 @@ def test_a_pipeline_that_stalls_does_not_take_the_stages_for_lost(monkeypatch):
             assert len([output async for output in flow]) == 4
 
     asyncio.run(run())
+
+
+def test_what_a_pipeline_learns_of_a_runner_names_none_of_the_modules_that_import_torch():
+    async def attach(declaration):
+        table = JobTable(None)
+        table.stages["stage"] = SimpleNamespace(host=SimpleNamespace(runner=SimpleNamespace(declaration=declaration)))
+        table.settled.set()
+        return await table.attach("client", "stage")
+
+    registry = builtin_registry()
+    for name in registry.names():
+        sent = ray.cloudpickle.dumps(asyncio.run(attach(registry.find(name).declaration)))
+        assert set(re.findall(rb"omnistage\.[a-z_.]+", sent)) == {b"omnistage.stages.runner"}, name
