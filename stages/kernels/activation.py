@@ -40,7 +40,7 @@ def _activate(
     source: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(EARLY)
+    await_inputs(EARLY, AT_ONCE=True)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH

@@ -156,7 +156,7 @@ def _attend_singles(
     head = token * HEADS + kv_head * (HEADS // KV_HEADS) + member
     inside = (member < HEADS // KV_HEADS)[:, None] & (column < DIM)
     table = tables + tl.load(table_starts + token)  # no kernel of the step writes it
-    await_inputs(EARLY)
+    await_inputs(EARLY, AT_ONCE=True)
     length = tl.load(lengths + token)
     first = 0 if firsts is None else tl.load(firsts + token)
     query = tl.load(queries + head[:, None] * DIM + column, inside, 0.0)
@@ -175,7 +175,7 @@ def _join_splits(
     parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor, splits: tl.tensor,
     DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(EARLY)
+    await_inputs(EARLY, AT_ONCE=True)
     head = tl.program_id(0)
     split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, BLOCK_DIM)
     log_mass = tl.load(log_masses + head * splits + split, split < splits, float("-inf"))

@@ -42,8 +42,14 @@ def early_start(device: torch.device) -> dict[str, bool]:
 
 
 @jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """Until this, a kernel that starts early may read only weights, and write nothing. Then the next may start."""
+def await_inputs(EARLY: tl.constexpr, AT_ONCE: tl.constexpr = False) -> None:
+    """Until this, a kernel that starts early may read only weights, and write nothing. Then the next may start.
+
+    With AT_ONCE the next need not wait even for that, so a product loads while the product before it ends.
+    """
     if EARLY:
+        if AT_ONCE:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not AT_ONCE:
+            gdc_launch_dependents()

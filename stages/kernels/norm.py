@@ -31,7 +31,7 @@ def _add_norm(
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = tl.load(weight + column, inside, 0.0)
-    await_inputs(EARLY)
+    await_inputs(EARLY, AT_ONCE=True)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, inside, 0.0).to(tl.float32)

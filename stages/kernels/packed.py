@@ -81,24 +81,11 @@ def _lay_out(groups: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 @jit
-def _start_of(n: tl.tensor, run: tl.tensor, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    return (run * N + n) * 32 if BITS == 4 else (n * ((K + 127) // 128) + run) * 64
-
-
-@jit
-def prefetch_runs(
-    words: tl.tensor, n: tl.tensor, runs: tl.tensor, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr
-) -> None:
-    at = words + _start_of(n[:, None], runs[None, :], N, K, BITS)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
-
-
-@jit
 def _load_words(
     words: tl.tensor, n: tl.tensor, run: tl.tensor, PLANE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    first = _start_of(n, run, N, K, BITS) + PLANE * 16
+    first = (run * N + n) * 32 if BITS == 4 else (n * ((K + 127) // 128) + run) * 64 + PLANE * 16
     return tl.load(words + first[:, None] + tl.arange(0, 32)[None, :])
 
 

@@ -12,19 +12,17 @@ from omnistage.stages.kernels.language import (
     await_inputs,
     blocks,
     early_start,
-    gdc_launch_dependents,
-    gdc_wait,
     jit,
     power_of_two,
     tl,
 )
-from omnistage.stages.kernels.packed import RUN, Packed, multiply_runs, prefetch_runs, widen_triton
+from omnistage.stages.kernels.packed import RUN, Packed, multiply_runs, widen_triton
 from omnistage.stages.kernels.packed_row import PackedRow
 from omnistage.stages.torch_internals import multiply_fp8
 
 # Past these, arithmetic takes longer than reading the weights, and cuBLAS wins.
 _MOST_ROWS_BEFORE_FP8, _MOST_ROWS_BEFORE_WIDENING = 64, 256
-_MOST_SPLITS = 14
+_MOST_NIBBLES_BY_ROW, _MOST_SPLITS = 2**13, 14  # with more inputs, the tensor cores win even for one row
 _PROGRAMS = 528  # small ones fill an H200, and half as many large ones
 
 
@@ -34,7 +32,6 @@ class Tiling(NamedTuple):
     splits: int  # programs that share a tile's inputs, so that few outputs still fill the GPU
     stages: int
     warps: int = 4
-    ahead: int = 0  # runs that a program fetches into L2 while the kernel before still runs
 
 
 def _tiling(rows: int, outputs: int, runs: int, bits: int) -> Tiling:
@@ -55,18 +52,14 @@ def _multiply_rows(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, parts: tl.tensor,
     arrivals: tl.tensor, count: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The last of a tile's programs to finish adds up their parts, always in the same order."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     runs: tl.constexpr = (K + 127) // 128
     held, first, last = n if N % BLOCK_N == 0 else n % N, split * runs // SPLITS, (split + 1) * runs // SPLITS
-    if EARLY:
-        gdc_launch_dependents()
-        if AHEAD:
-            prefetch_runs(words, held, tl.minimum(first + tl.arange(0, AHEAD), last - 1), N, K, BITS)
-        gdc_wait()
+    await_inputs(EARLY, AT_ONCE=True)
     total = multiply_runs(x + row * K, row < count, words, scales, None, held, first, last, N, K, GROUP, BITS, STAGES)
     at, inside = row[None, :] * N + n[:, None], (row < count)[None, :] & (n < N)[:, None]
     if bias is not None:
@@ -90,7 +83,7 @@ def _round_rows(
     x: tl.tensor, out: tl.tensor, scales: tl.tensor, K: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
     """To FP8 with a scale for each row, and in the order of a packed matrix's bytes."""
-    await_inputs(EARLY)
+    await_inputs(EARLY, AT_ONCE=True)
     row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)
     k, width = pair // 32 * 64 + pair % 32, (K + 127) // 128 * 128
     low = tl.load(x + row * K + k, k < K, 0.0).to(tl.float32)
@@ -109,7 +102,8 @@ class PackedLinear:
         capability = torch.cuda.get_device_capability(matrix.words.device) if matrix.words.is_cuda else (8, 9)
         self._most_rows = _MOST_ROWS_BEFORE_FP8 // (2 if outputs > 2**14 else 1)  # many outputs fill the GPU sooner
         by_runs = matrix.group % RUN == 0 or len(matrix.scales) == 1
-        self._row = PackedRow(matrix, bias) if by_runs and (matrix.bits == 4 or capability >= (8, 9)) else None
+        suits = capability >= (8, 9) if matrix.bits == 8 else matrix.width <= _MOST_NIBBLES_BY_ROW
+        self._row = PackedRow(matrix, bias) if by_runs and suits else None
         self._in_fp8 = capability >= (8, 9) and matrix.bits == 8 and len(matrix.scales) == 1 and outputs % 16 == 0
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -131,7 +125,7 @@ class PackedLinear:
         grid = blocks(len(x), tiling.rows), blocks(out.shape[1], tiling.outputs), tiling.splits
         operands = x, self._matrix.words, self._matrix.scales, self._bias
         _multiply_rows[grid](
-            *operands, out, parts, self._arrivals, len(x), *self._sizes, *tiling[:4], tiling.ahead,
+            *operands, out, parts, self._arrivals, len(x), *self._sizes, *tiling[:4],
             num_warps=tiling.warps, num_stages=tiling.stages, **early_start(x.device),
         )  # fmt: skip
         return out

@@ -140,11 +140,11 @@ def _multiply_row(
     tl.store(out + n, tl.sum(total, 0) * gain + shift, n < N)
 
 
-def _tiling(outputs: int, inputs: int, bits: int) -> tuple[int, int]:
+def _tiling(outputs: int, bits: int) -> tuple[int, int]:
     """Outputs and warps of a program, as measured on an H200."""
-    if bits == 4:
-        return 8, 4
-    return (4, 1) if outputs > 2**14 else (2, 8) if inputs > 2**13 else (4, 4)
+    if outputs > 2**14:
+        return (16, 4) if bits == 4 else (4, 1)
+    return (8, 4) if bits == 4 else (4, 4)
 
 
 class PackedRow:
@@ -154,7 +154,7 @@ class PackedRow:
         self._operands = matrix.words.view(torch.uint32), matrix.scales, bias
         assembly = matrix.words.is_cuda  # the interpreter runs none
         self._sizes = matrix.shape[0], matrix.width, matrix.group, matrix.bits, assembly
-        self._tiling = _tiling(matrix.shape[0], matrix.width, matrix.bits)
+        self._tiling = _tiling(matrix.shape[0], matrix.bits)
 
     def __call__(self, x: Tensor) -> Tensor:
         out, (outputs, warps) = x.new_empty(1, self._sizes[0]), self._tiling

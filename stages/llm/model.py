@@ -42,6 +42,7 @@ from omnistage.stages.weights.reader import Weights
 
 _SCORED_ROWS = 256  # the default max_logits_len
 _BUSY_STEP_TOKENS = 768  # reading all the experts, or widening every matrix, takes too long for steps this short
+_BUSY_FP8_STEP_TOKENS = 512  # the library's FP8 tiles then fill a GPU in one wave
 
 
 def _only_keep(*held: Any) -> Any:
@@ -106,7 +107,8 @@ class Model:
         speaks = tap_layer is not None or "codes" in context.ports
         self.max_step_tokens = settings.max_step_tokens or ((1024 if speaks else 4096) if on_gpu else 256)
         widens = self.kernels.pack and (rounding == "int4" or isinstance(layout.body, QuantisedWeights))
-        self._busy_step_tokens = None if settings.max_step_tokens or spec.sparse or widens else _BUSY_STEP_TOKENS
+        busy = _BUSY_FP8_STEP_TOKENS if rounding == "fp8" else _BUSY_STEP_TOKENS
+        self._busy_step_tokens = None if settings.max_step_tokens or spec.sparse or widens else busy
         self._stream = torch.empty(0)  # the last step's residual stream
         self.graphs: StepGraphs | None = None
         if self.device.type == "meta":  # an outline, which is only weighed
