@@ -1,5 +1,6 @@
 """Whether a deployment fits its GPUs' memory, from the configs alone."""
 
+import logging
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from omnistage.stages.footprint import Footprint, footprint
 from omnistage.stages.gpu_memory import GB
 from omnistage.stages.registry import BACKBONE
 
+log = logging.getLogger(__name__)
 _CORES = 1024  # enough that they never decide
 _AMPLE_BYTES = 8 * GB  # for any tower or vocoder
 
@@ -138,4 +140,6 @@ def fitted_to_this_machine(blueprint: Blueprint) -> Blueprint:
     memory = MemoryPlan(blueprint, max(sizes), len(sizes), None if tight else llms)
     for fault in memory.faults():
         raise ConfigError(f"the model does not fit: {fault}. `omnistage plan` shows every stage")
+    for warning in memory.warnings():
+        log.warning(warning)
     return memory.blueprint

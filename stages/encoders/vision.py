@@ -39,7 +39,7 @@ class VisionEncoder(Encoder):
     longest_aspect: ClassVar[int] = 100
     prunable_types: ClassVar[tuple[str, ...]] = ()  # the model types whose clips EVS may prune
     resizes_freely: ClassVar[bool] = False  # to any count of pixels; if so, it overrides `within`
-    activation_bytes = 180_000
+    activation_bytes = 260_000
     video: VideoFormat | None = None
     video_processor: Any = None  # transformers', which picks the frames for `mm_processor_kwargs.fps`
 

@@ -99,10 +99,12 @@ def test_a_tower_or_vocoder_keeps_its_largest_step_within_the_share_that_was_pla
     request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
     gc.collect()
     own, total = replace(real_size(tmp_path, shape), max_batch=16), torch.cuda.mem_get_info()[1]
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()  # what earlier tests left
     planned, runner = footprint(kind.declaration.outline, own, total), kind(own)
-    hold_to_share(runner, own)
-    print(f"{kind.__name__}: {torch.cuda.memory_reserved() / GB:.2f} GiB kept, and planned {planned}")
-    hold_to_share(runner, replace(own, gpu_share=planned.least_share / total))
+    torch.cuda.reset_peak_memory_stats()
+    hold_to_share(runner, replace(own, gpu_share=(before + planned.least_share) / total))
+    print(f"{(torch.cuda.max_memory_reserved() - before) / GB:.2f} GiB at most, and planned {planned}")
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(planned.least_share, dtype=torch.uint8, device="cuda")
 

@@ -37,12 +37,12 @@ def plan(*arguments):
 
 
 def test_the_weights_are_the_published_size_and_the_cache_takes_what_is_left(vl):
-    report, stages = plan(vl, "--gpu-memory", 24, "--length", 4096)
+    report, stages = plan(vl, "--gpu-memory", 24, "--length", 4096, "--mm-processor-kwargs", '{"max_pixels": 2000000}')
     thinker = stages["thinker"]
     assert thinker["weights_gb"] + stages["vision"]["weights_gb"] == pytest.approx(8_292_166_656 * 2 / GB, rel=0.005)
     assert thinker["cache_gb"] == pytest.approx(thinker["cache_tokens"] * 28 * 2 * 4 * 128 * 2 / GB, abs=0.01)
     assert thinker["requests"] == thinker["cache_tokens"] // 4096 > 0
-    assert report["fits"] and 20 < report["total_gb"] < 24
+    assert report["fits"] and not report["warnings"] and 20 < report["total_gb"] < 24
 
 
 def test_ranks_and_rounding_shrink_a_rank_s_weights(vl):
