@@ -67,6 +67,9 @@ class _PieceCache:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
+    def peek(self, key: bytes) -> list[Piece] | None:
+        return self._entries.get(key)
+
     def put(self, key: bytes, pieces: list[Piece]) -> None:
         with self._lock:
             if key not in self._entries:
@@ -139,6 +142,8 @@ class _EncoderRunner(Runner):
         for work in works:
             if work.ahead and work.pending:
                 self._add(work, *self.encoder.land(work.ahead))
+            elif work.pending and (pieces := self._cache.peek(work.key)):
+                work.pieces, work.pending = pieces, []
         if len(jobs) == len(works) == 1 and self._may_go_ahead(work := works[0]):
             self._lora.use(work.adapter)
             work.ahead = self.encoder.launch(work.pending, [work.page_key(0)])
@@ -159,7 +164,10 @@ class _EncoderRunner(Runner):
 
     def _encode_batch(self, jobs: list[Job]) -> None:
         # Each job's first page, then each job's second: a long document does not hold up a snapshot.
-        queues = [[(work, page) for work in job.state for page in range(len(work.pending))] for job in jobs]
+        # The choices of one request bring the same media: all but the first wait, and find them in the cache.
+        firsts = {work.key: work for job in reversed(jobs) for work in reversed(job.state) if work.pending}
+        owns = ([work for work in job.state if firsts.get(work.key) is work] for job in jobs)
+        queues = [[(work, page) for work in own for page in range(len(work.pending))] for own in owns]
         turns = sorted(((turn, entry) for queue in queues for turn, entry in enumerate(queue)), key=lambda t: t[0])
         batch, rows = list[tuple[_Work, int]](), 0
         for _, (work, page) in turns:
