@@ -2,7 +2,8 @@
 
 python tests/stages/runners/time_listener.py FILE.wav [faster-whisper's folder]
 
-It records FILE.wav if that is absent. Then it can also be run with another checkout's package.
+It records FILE.wav if that is absent.
+Then a copy of this script also runs in another checkout. OMP_NUM_THREADS sets the threads.
 """
 
 import re
@@ -22,7 +23,7 @@ from support.files import recorded
 from support.harness import run_one
 from support.media import spoken
 
-THREADS = 2
+THREADS, MODEL = torch.get_num_threads(), "openai/whisper-base"
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text().partition("Definitions.")[2].partition("END OF TERMS")[0]
 TEXT = " ".join(re.sub(r'\(\w+\)|\d+|["%/()]', " ", LICENCE).lower().split())
 
@@ -38,7 +39,6 @@ def errors(said, heard):
 
 
 def main(path, converted=None):
-    torch.set_num_threads(THREADS)
     if not Path(path).exists():
         Path(path).write_bytes(recorded(spoken(TEXT)))
     if converted:
@@ -46,7 +46,7 @@ def main(path, converted=None):
 
         model = WhisperModel(converted, "cpu", compute_type="float32", cpu_threads=THREADS)
     else:
-        runner = WhisperListener(StageContext(stage="listener", model="", threads=THREADS))
+        runner = WhisperListener(StageContext(stage="listener", model="", config={"model": MODEL}, threads=THREADS))
     wall, cpu = time.perf_counter(), time.process_time()
     if converted:
         text = "".join(segment.text for segment in model.transcribe(path, beam_size=1)[0])
