@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omnistage.stages.kernels.language import LOG2_E, await_inputs, early_start, jit, power_of_two, tl
+from omnistage.stages.kernels.language import LOG2_E, await_inputs, blocks, early_start, jit, power_of_two, tl
 
 PAGE = 16  # tokens in a KV block
-TILE = 64  # queries that one program of the prefill kernel serves
+TILE = 64  # tokens of a prompt that the prefill kernel takes together
 MAX_SPLITS = 32
 _MOST_PADDED_KEYS = 512  # past this, padding the other sequences costs more than a call of its own
 
@@ -112,32 +112,54 @@ def _cached(at: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _scan_keys(
-    query: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, start: tl.tensor, stop: tl.tensor, table: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, scale: tl.tensor,
-    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Online softmax over keys [start, stop): the weighted values, and the log2 of the weights' sum."""
-    column = tl.arange(0, BLOCK_DIM)[None, :]
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    total = tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+def _add_keys(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, query: tl.tensor, firsts: tl.tensor, lengths: tl.tensor,
+    start: tl.tensor, stop: tl.tensor, table: tl.tensor, keys: tl.tensor, values: tl.tensor, scale: tl.tensor,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Online softmax over keys [start, stop). With no `lengths` they are whole blocks, which every row sees."""
+    column = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, stop, BLOCK_KEYS):
         key = first + tl.arange(0, BLOCK_KEYS)
-        block = tl.load(table + key // PAGE, key < stop, 0).to(tl.int64)
-        at = (block * PAGE + key % PAGE)[:, None] * STRIDE + column
-        inside = (key < stop)[:, None] & (column < DIM)
-        scores = tl.dot(query, tl.trans(_cached(keys + at, inside, query.dtype)), input_precision="ieee") * scale
-        scores = tl.where(key[None, :] < lengths, scores, float("-inf"))
+        if lengths is None:
+            block, inside = tl.load(table + key // PAGE), column < DIM
+        else:
+            block, inside = tl.load(table + key // PAGE, key < stop, 0), (key < stop)[:, None] & (column < DIM)
+        at = (block.to(tl.int64) * PAGE + key % PAGE)[:, None] * STRIDE + column
+        scores = tl.dot(query, tl.trans(_cached(keys + at, inside, query.dtype)), input_precision="ieee")
+        if lengths is not None:
+            scores = tl.where(key[None, :] < lengths, scores, float("-inf"))
         if firsts is not None:
             scores = tl.where(key[None, :] >= firsts, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * fade + tl.sum(weights, 1)
         value = _cached(values + at, inside, query.dtype)
         total = tl.dot(weights.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
         peak = new_peak
+    return peak, mass, total
+
+
+@jit
+def _scan_keys(
+    query: tl.tensor, firsts: tl.tensor, lengths: tl.tensor, start: tl.tensor, shared: tl.tensor, stop: tl.tensor,
+    table: tl.tensor, keys: tl.tensor, values: tl.tensor, scale: tl.tensor,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The weighted values, and the log2 of the weights' sum. The keys before `shared` need no mask."""
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, BLOCK_DIM], tl.float32)
+    if shared is not None:
+        peak, mass, total = _add_keys(
+            peak, mass, total, query, None, None, start, shared, table, keys, values, scale,
+            STRIDE, DIM, PAGE, BLOCK_KEYS,
+        )  # fmt: skip
+    peak, mass, total = _add_keys(
+        peak, mass, total, query, firsts, lengths, start if shared is None else shared, stop, table, keys, values,
+        scale, STRIDE, DIM, PAGE, BLOCK_KEYS,
+    )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)
     return total / mass[:, None], peak + tl.log2(mass)
 
@@ -163,7 +185,8 @@ def _attend_singles(
     share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_KEYS) * BLOCK_KEYS
     stop = tl.minimum(length, first + (split + 1) * share)
     seen, log_mass = _scan_keys(
-        query, None, stop, first + split * share, stop, table, keys + kv_head * DIM, values + kv_head * DIM, scale,
+        query, None, stop, first + split * share, None, stop, table,
+        keys + kv_head * DIM, values + kv_head * DIM, scale,
         KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
     tl.store(out + (head * splits + split)[:, None] * DIM + column, seen, inside)
@@ -192,25 +215,32 @@ def _attend_tiles(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of ROWS tokens of a tile."""
-    head, tile, skipped = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
-    first, count = tl.load(tiles + 2 * tile) + skipped, tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, ROWS)
-    if count > 0:
-        row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-        at = ((first + row).to(tl.int64) * HEADS + head) * DIM + column
-        inside = (row < count) & (column < DIM)
+    """ROWS of a tile's queries that share a KV head, token by token, so that one read of a key serves them all."""
+    kv_head, part, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count, group = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1), HEADS // KV_HEADS
+    if part * ROWS < count * group:
+        row, column = part * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+        token, live = first + row // group, row < count * group
+        least, most = first + part * ROWS // group, first + tl.minimum((part * ROWS + ROWS - 1) // group, count - 1)
+        at = (token.to(tl.int64) * HEADS + kv_head * group + row % group) * DIM + column
         if firsts is None:
-            start, row_firsts, row_lengths = 0, None, tl.load(lengths + first) + row
+            start, shared, row_firsts = 0, tl.load(lengths + least) // BLOCK_KEYS * BLOCK_KEYS, None
         else:
-            start, row_firsts = tl.load(firsts + first), tl.load(firsts + first + row, row < count, 0)
-            row_lengths = tl.load(lengths + first + row, row < count, 0)
-        kv_offset = head // (HEADS // KV_HEADS) * DIM
+            start, shared, row_firsts = tl.load(firsts + least), None, tl.load(firsts + token, live, 0)
         seen, _ = _scan_keys(
-            tl.load(queries + at, inside, 0.0), row_firsts, row_lengths, start, tl.load(lengths + first + count - 1),
-            tables + tl.load(table_starts + first), keys + kv_offset, values + kv_offset, scale,
+            tl.load(queries + at, live & (column < DIM), 0.0), row_firsts, tl.load(lengths + token, live, 0),
+            start, shared, tl.load(lengths + most), tables + tl.load(table_starts + first),
+            keys + kv_head * DIM, values + kv_head * DIM, scale,
             KV_HEADS * DIM, DIM, PAGE, ROWS, BLOCK_DIM, BLOCK_KEYS,
         )  # fmt: skip
-        tl.store(out + at, seen, inside)
+        tl.store(out + at, seen, live & (column < DIM))
+
+
+def _tiling(block_dim: int, element_size: int) -> tuple[int, int, int, int]:
+    """The rows and keys of a prefill program, its warps and its stages."""
+    if element_size == 2 and block_dim <= 128:
+        return 64, 64, 4, 2
+    return max(16, min(TILE, TILE * 128 // block_dim)), 32, 4, 1  # wider heads' sums would not fit in the registers
 
 
 def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
@@ -232,10 +262,9 @@ def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
         if splits > 1:
             _join_splits[(rows,)](parts, log_masses, out, splits, dim, block_dim, MAX_SPLITS, **early)
     if len(pages.tiles):
-        rows = max(16, min(TILE, TILE * 128 // block_dim))  # wider heads' sums would not fit in the registers
-        stages = min(stages, 2)  # so that a third program fits in shared memory
-        _attend_tiles[(heads, len(pages.tiles) // 2, TILE // rows)](
+        rows, block_keys, warps, stages = _tiling(block_dim, queries.element_size())
+        _attend_tiles[(kv_heads, blocks(TILE * heads // kv_heads, rows), len(pages.tiles) // 2)](
             *inputs, pages.lengths, *tables, out, pages.tiles, scale,
-            *shape, rows, block_dim, block_keys, num_stages=stages,
+            *shape, rows, block_dim, block_keys, num_warps=warps, num_stages=stages,
         )  # fmt: skip
     return out
