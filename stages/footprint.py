@@ -23,7 +23,7 @@ from omnistage.stages.llm.memory import (
 from omnistage.stages.llm.model import Model
 from omnistage.stages.runner import StageContext
 
-_UNKNOWN_STEP_BYTES = GB // 2
+_UNKNOWN_STEP_BYTES = GB
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ _AXES = {
 
 class QwenAudio(SoundEncoder):
     prefixes = ("thinker.audio_tower.",)
-    activation_bytes = 64_000
+    activation_bytes = 110_000
 
     @abstractmethod
     def tower_type(self) -> Any: ...
