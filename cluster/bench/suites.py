@@ -64,12 +64,13 @@ def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = 
     with contextlib.ExitStack() as stack:
         context, report = stack.enter_context(random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization))
         most = {"max_batch": 4 * streams} if streams > 64 else {}  # past a cap, requests would wait and never stall
-        stages = dict.fromkeys(("thinker", "talker", "code2wav"), most)
+        base: dict[str, Any] = {"stages": dict.fromkeys(("thinker", "talker", "code2wav"), most)}
         if quantization == "int4" and not shape:
-            stages = gpu_memory.as_on_smaller_gpu(read_document(_OMNI_IN_INT4)["stages"], 40e9)
-        watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, stages))
+            base = read_document(_OMNI_IN_INT4)
+            base["stages"] = gpu_memory.as_on_smaller_gpu(base["stages"], 40e9)
+        watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, base))
         _, target = stack.enter_context(
-            checked_server(context, growth.LONGEST, {} if shape else fewer_layers, report, say, stages)
+            checked_server(context, growth.LONGEST, {} if shape else fewer_layers, report, say, base)
         )
         stack.enter_context(watch.watching())
         first = traffic.first_request_ratio(target, omni_body, "first_audio_ms")
@@ -144,9 +145,9 @@ def random_checkpoint(
         yield replace(context, config=config), Report(setting, {}, [])
 
 
-def deployment_of(context: StageContext, longest: int, stages: dict[str, Any] | None = None) -> dict[str, Any]:
-    stages = merged(stages or {}, {"thinker": {"max_model_len": longest, **context.config}})
-    return {"model": context.model, "load_format": "dummy", "stages": stages}
+def deployment_of(context: StageContext, longest: int, base: dict[str, Any] | None = None) -> dict[str, Any]:
+    stages = {"thinker": {"max_model_len": longest, **context.config}}
+    return merged(base or {}, {"model": context.model, "load_format": "dummy", "stages": stages})
 
 
 @contextlib.contextmanager
@@ -156,9 +157,9 @@ def checked_server(
     check_overrides: dict[str, Any],
     report: Report,
     say: Say,
-    stages: dict[str, Any] | None = None,
+    base: dict[str, Any] | None = None,
 ) -> Iterator[tuple[Server, Target]]:
-    with serving(deployment_of(context, longest, stages)) as server:
+    with serving(deployment_of(context, longest, base)) as server:
         say("Checking the logits against the PyTorch definitions, while the server starts")
         require_agreement(measure_agreement(replace(context, hf_overrides=check_overrides)), report, say)
         server.wait_until_healthy()
