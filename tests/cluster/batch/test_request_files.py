@@ -149,4 +149,5 @@ def test_a_deployment_loads_only_what_the_job_needs_and_is_known_by_what_changes
         assert sorted(plain.blueprint_for(needs.split()).stages) == stages.split()
     assert plain.identity == plain.name == deployed(Override("", {"max_batch": 4}, "llm.backbone"), tp=1).identity
     assert plain.identity != deployed(Override("", {"system_prompt": "Be brief."})).identity
-    assert deployed(Override("", {"stages": {"thinker": {"replicas": 3}}})).window == 3 * plain.window
+    windows = [deployed(Override("", {"stages": {"thinker": {"replicas": count}}})).window for count in (2, 3)]
+    assert windows == [2 * plain.window, plain.limits.max_queue]
