@@ -24,12 +24,8 @@ class Tiling(NamedTuple):
     warps: int
 
 
-# For an H200. None leaves it to cuBLAS.
-TILINGS: dict[str, Tiling | None] = {
-    "many outputs": Tiling(64, 256, 1, 3, 4),
-    "many inputs": Tiling(64, 256, 4, 4, 4),
-    "square": Tiling(32, 256, 1, 5, 2),
-}
+# As measured on an H200.
+_MANY_OUTPUTS, _MANY_INPUTS, _SQUARE = Tiling(16, 256, 1, 3, 1), Tiling(64, 256, 7, 3, 4), Tiling(64, 256, 7, 2, 4)
 
 
 @jit(do_not_specialize=["count"])
@@ -93,7 +89,7 @@ class FewRows:
 def linear_for_drafts(weight: Tensor | Packed, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """Only Hopper takes this kernel: the tilings need its shared memory."""
     if isinstance(weight, Tensor) and weight.element_size() == 2 and weight.numel() >= _LEAST_WEIGHTS:
-        kind = "many outputs" if len(weight) > 2**14 else "many inputs" if weight.shape[1] > 2**13 else "square"
-        if (tiling := TILINGS[kind]) and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9:
+        tiling = _MANY_OUTPUTS if len(weight) > 2**14 else _MANY_INPUTS if weight.shape[1] > 2**13 else _SQUARE
+        if weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9:
             return FewRows(weight, bias, tiling)
     return linear_triton(weight, bias)
