@@ -57,7 +57,7 @@ def test_ranks_and_rounding_shrink_a_rank_s_weights(vl):
     [({}, 6.7), ({"quantization": "fp8"}, 12.2), ({"quantization": "int4", "kv_cache_dtype": "fp8"}, 15.3)],
 )
 def test_the_cache_is_near_what_an_h200_gave(vl, settings, measured):
-    """The figures are those of docs/quantisation.md."""
+    """The caches, in GiB, that tests/stages/test_gpu.py was given in 24 GiB of one."""
     own = context(vl, "cuda", "bfloat16", 64, max_model_len=16384, gpu_memory_utilization=24 / 140, **settings)
     found = footprint(Backbone.declaration.outline, replace(own, ports=("text",)), 140 * GB)
     assert found.cache / GB == pytest.approx(measured, rel=0.1)
