@@ -1,7 +1,6 @@
 """A few short requests through every stage, so that a user's first one compiles and connects nothing."""
 
 import asyncio
-import contextlib
 import io
 import itertools
 import logging
@@ -15,13 +14,14 @@ from PIL import Image
 from omnistage.cluster.api.speech import spoken_text_port
 from omnistage.cluster.requests.dispatcher import Dispatcher, Service, terminal
 from omnistage.cluster.requests.query import Query
-from omnistage.stages.chunks import SAMPLE_RATE, GivenText, Medium
+from omnistage.stages.chunks import GivenText, Medium
 from omnistage.stages.errors import InputError, StageError
 from omnistage.stages.graph import Graph
 from omnistage.stages.media.encoding import pcm16
 
 log = logging.getLogger(__name__)
 _LONGEST_S = 120
+_RATE = 16_000
 _QUESTION = "Say hello to everyone. " * 5  # PyTorch loads other kernels for a prompt of a few words
 _BRIEF_SPEECH = {"min_audio_length": 12, "max_audio_length": 12}
 _DRAWS: list[dict[str, Any]] = [
@@ -43,8 +43,8 @@ async def warm_up(service: Service) -> None:
                 words = {port: GivenText("Hello.")}
                 if not await _ask(dispatcher, {"sampling": _BRIEF_SPEECH}, ["audio"], words):
                     await _ask(dispatcher, {}, ["audio"], words)
-    except (StageError, TimeoutError) as error:
-        log.warning("the stages were not warmed up: %r", error)
+    except TimeoutError:
+        log.warning("the stages were not warmed up within %d s", _LONGEST_S)
     finally:
         await dispatcher.close()
 
@@ -52,14 +52,17 @@ async def warm_up(service: Service) -> None:
 async def _ask(
     dispatcher: Dispatcher, fields: dict[str, Any], roles: list[str], ports: dict[str, Any] | None = None
 ) -> bool:
-    """Whether this graph can answer it."""
-    with contextlib.suppress(InputError):
+    """Whether this graph takes such a request."""
+    try:
         wanted = [terminal(dispatcher.service.graph, role) for role in roles]
         with dispatcher.start(fields, wanted, ports=ports) as flow:
             async for _ in flow:
                 pass
-        return True
-    return False
+    except InputError:
+        return False
+    except StageError as error:
+        log.warning("a stage was not warmed up: %s", error)
+    return True
 
 
 def _requests(graph: Graph) -> Iterator[tuple[dict[str, Any], list[str]]]:
@@ -88,6 +91,6 @@ def _picture() -> Medium:
 
 def _sound() -> Medium:
     with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
-        sound.writeframes(pcm16(np.sin(np.arange(SAMPLE_RATE) / 10) / 4))
+        sound.setparams((1, 2, _RATE, 0, "NONE", ""))
+        sound.writeframes(pcm16(np.sin(np.arange(_RATE) / 10) / 4))
     return Medium(file.getvalue())

@@ -2,6 +2,7 @@ import asyncio
 from unittest import mock
 
 import httpx
+import pytest
 
 from omnistage.cluster.plan.blueprint import draw_up
 from omnistage.cluster.requests.dispatcher import Service
@@ -13,9 +14,12 @@ from support.hosted import LocalLinks
 from support.models import checkpoint
 
 
-def test_every_stage_of_an_omni_model_finishes_a_request(events, caplog):
+@pytest.mark.parametrize("broken", [None, "audio"])
+def test_every_stage_of_an_omni_model_finishes_a_request_even_if_another_fails(events, caplog, broken):
     blueprint = draw_up(checkpoint("qwen3_omni")[0])
     runners = {name: stage.entry.factory(stage.context) for name, stage in blueprint.stages.items()}
+    if broken:
+        runners[broken].prepare = mock.Mock(side_effect=RuntimeError("it broke"))
 
     async def run():
         with mock.patch("omnistage.cluster.requests.dispatcher.Links", lambda namespace: LocalLinks(runners)):
@@ -23,8 +27,9 @@ def test_every_stage_of_an_omni_model_finishes_a_request(events, caplog):
 
     asyncio.run(run())
     endings = {(stage, news.ending) for stage, news in events() if isinstance(news, Finished)}
-    assert endings == {(stage, "done") for stage in ("vision", "audio", "thinker", "talker", "code2wav")}
-    assert "not warmed up" not in caplog.text
+    stages = "vision", "audio", "thinker", "talker", "code2wav"
+    assert endings == {(stage, "failed" if stage == broken else "done") for stage in stages}
+    assert ("not warmed up" in caplog.text) == bool(broken)
 
 
 def test_health_waits_for_the_warm_up():
