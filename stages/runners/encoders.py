@@ -166,7 +166,7 @@ class _EncoderRunner(Runner):
         # Each job's first page, then each job's second: a long document does not hold up a snapshot.
         # The choices of one request bring the same media: all but the first wait, and find them in the cache.
         firsts = {work.key: work for job in reversed(jobs) for work in reversed(job.state) if work.pending}
-        owns = ([work for work in job.state if firsts.get(work.key) is work] for job in jobs)
+        owns = ([work for work in job.state if work.pending and firsts[work.key] is work] for job in jobs)
         queues = [[(work, page) for work in own for page in range(len(work.pending))] for own in owns]
         turns = sorted(((turn, entry) for queue in queues for turn, entry in enumerate(queue)), key=lambda t: t[0])
         batch, rows = list[tuple[_Work, int]](), 0
