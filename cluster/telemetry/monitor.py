@@ -158,6 +158,8 @@ class Monitor:
         try:
             await actor.retiring.remote()
             self._roster.retire(name)
+        except ray.exceptions.TaskCancelledError:  # with the scrape that found it, as Ray cancels a call's children
+            return await self._await_end(name, actor)
         except ray.exceptions.RayError:
             self._meters.restarts.labels(name.partition(":")[0]).inc()
             self._roster.lose(name)
