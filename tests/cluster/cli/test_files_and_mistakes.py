@@ -112,7 +112,7 @@ def test_a_model_name_alone_gives_its_family_s_stages(tmp_path):
 def test_the_deployments_that_ship_fit_the_gpus_that_they_name(path):
     model = checkpoint("qwen3_omni" if "qwen3" in path.name else "qwen2_5_omni")[0]
     blueprint = draw_up(load_deployment(path.name).model_copy(update={"model": str(model)}))
-    gpus = 1 if "one-gpu" in path.name else 5
+    gpus = 5 if "gpu-per-stage" in path.name else 1
     plans = place(blueprint, [Node(16, gpus)])
     assert len(plans) == 5 and shortfall(plans, [Node(16, gpus)]) is None and shortfall(plans, [Node(16, gpus - 1)])
 
