@@ -12,7 +12,7 @@ Message = TypeVar("Message")
 
 
 class Bundle(list[Message]):
-    """Arrives as a list. Ray calls into Python for each object that it serialises, which triples a token's cost."""
+    """Arrives as a list. Ray calls into Python for each object that it serialises, which doubles that cost."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain = [message if _is_plain(message) else None for message in self]
