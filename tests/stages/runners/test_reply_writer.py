@@ -63,7 +63,9 @@ def test_several_tokens_from_one_step_give_the_chunks_of_one_at_a_time(ending, o
     plain = ask(runner, frequency_penalty=2, **sampling[ending])
     monkeypatch.setattr(runner.engine, "_overlap", overlap)
     monkeypatch.setattr(runner, "future", whole_ids(free))
-    monkeypatch.setattr(runner, "step", lambda jobs: steps.append(jobs) or Backbone.step(runner, jobs))
+    step = runner.engine.step
+    # A spoken reply rests for its first sound, for a time: those steps are given no request.
+    monkeypatch.setattr(runner.engine, "step", lambda requests: steps.extend(requests) or step(requests))
     drafted = ask(runner, frequency_penalty=2, **sampling[ending])
 
     def summary(result):
