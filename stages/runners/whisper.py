@@ -30,6 +30,7 @@ LISTENER_TYPES: dict[str, Callable[[Path, StageContext, float], Ear]] = {
 }
 _WINDOW = 30 * RATE
 _SLACK_S = 0.02
+_SHORTEST_WORD_S = 0.2
 
 
 class WhisperSettings(BaseModel):
@@ -186,6 +187,8 @@ class WhisperListener(Runner):
         request, part = job.state, job.state.next_part()
         sound, wants_words = request.sounds[part.index], request.style.transcript_words or len(part.window.spans) > 1
         hearing = Hearing(part.window.cut_from(sound.speech.samples), request.style, sound.language, wants_words)
+        if self._settings.vad_threshold:  # otherwise noise counts as speech, and only the model can tell
+            hearing.speech_end = sound.speech.end_in(part.window) - _SHORTEST_WORD_S
         self.ear.add(hearing)
         part.hearing, self._hearings[hearing], sound.language = hearing, job, hearing.language
         request.places, request.turns = request.places + 1, request.turns + 1
@@ -221,7 +224,8 @@ def _unheard(speech: Speech, window: Window, hearing: Hearing) -> Window | None:
         return None
     rest = window.after(stop)
     # A segment that is begun says that more follows. Otherwise the last time may only be a little early.
-    return rest if sum(speech.seconds_in(*span) for span in rest.spans) > (0.2 if hearing.unfinished else 1) else None
+    least = _SHORTEST_WORD_S if hearing.unfinished else 1
+    return rest if sum(speech.seconds_in(*span) for span in rest.spans) > least else None
 
 
 RUNNERS = [WhisperListener]

@@ -20,6 +20,7 @@ class Hearing:
     style: Style
     language: str | None  # a code; the ear detects it if it is None
     wants_words: bool
+    speech_end: float = 0  # a segment that begins before this second is written out
     done: bool = False
     segments: list[Segment] = field(default_factory=list)
     unfinished: Segment | None = None  # what followed them, if the model began another and did not end it

@@ -107,7 +107,8 @@ class WhisperEar(Ear):
         if hint:
             tokens, positions = upload([prompt[:-1], list(range(position))], self._device)
             self._decoder.read(self._slot, tokens[None], positions[None])
-        self._texts.begin(slot, prompt, position, style.transcript_temperature)
+        speech_end = self._first_time + int(hearing.speech_end / _TICK)
+        self._texts.begin(slot, prompt, position, style.transcript_temperature, speech_end)
         self._drafts.append(_Draft(hearing, prompt, len(prompt) - 1 - position, to_host(first[self._first_time - 2])))
 
     @torch.inference_mode()

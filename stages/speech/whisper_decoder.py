@@ -24,7 +24,8 @@ class _Layer:
         own, cross = layer.self_attn, layer.encoder_attn
         self.norms = layer.self_attn_layer_norm, layer.encoder_attn_layer_norm, layer.final_layer_norm
         self.qkv, self.out = _product(own.q_proj, own.k_proj, own.v_proj), _product(own.out_proj)
-        self.cross_q, self.cross_kv = _product(cross.q_proj), _product(cross.k_proj, cross.v_proj)
+        self.cross_q = _product(cross.q_proj)
+        self.cross_kv = joined(cross.k_proj, cross.v_proj)  # for a window's many rows, the plain product is the quicker
         self.cross_out, self.up, self.down = _product(cross.out_proj), _product(layer.fc1), _product(layer.fc2)
         self.activation = layer.activation_fn
 
@@ -51,6 +52,8 @@ class WhisperDecoder:
         # [layer, keys or values, slot, head, position, width]
         shape, width = (len(self._layers), 2, self.slots, self._heads), config.d_model // self._heads
         self._heard, self._written = (self._tokens.new_empty(*shape, length, width) for length in lengths)
+        if self._heard.is_cpu:  # which reads them in 0.6 of the time when the positions are adjacent
+            self._heard = self._heard.view(*shape, width, -1).mT
         pages = blocks(self.slots * self._heads * max(lengths), PAGE)
         self._table = torch.arange(pages, dtype=torch.int32, device=self._tokens.device)
         self._attention = self._by_kernel if self._tokens.is_cuda else self._by_slices
@@ -58,7 +61,7 @@ class WhisperDecoder:
     def begin(self, slot: Tensor, encoded: Tensor) -> None:
         self._written.index_fill_(2, slot, 0)  # a mask does not hide what is not a number
         for layer, heard in zip(self._layers, self._heard):
-            both = layer.cross_kv(encoded).unflatten(-1, (2, self._heads, -1)).permute(1, 2, 0, 3)
+            both = F.linear(encoded, *layer.cross_kv).unflatten(-1, (2, self._heads, -1)).permute(1, 2, 0, 3)
             heard.index_copy_(1, slot, both[:, None])
 
     def move(self, slot: int, to: int) -> None:
@@ -94,12 +97,12 @@ class WhisperDecoder:
     def _by_slices(self, slots: Tensor, lengths: Tensor, room: int) -> Attend:
         """Each token sees the first `lengths` keys of its slot, which has `room` for so many."""
         own, longest = slice(int(slots[0]), int(slots[-1]) + 1), int(lengths.max())
-        visible = (torch.arange(longest) < lengths[..., None])[:, None] if lengths.min() < longest else None
+        unseen = (torch.arange(longest) >= lengths[..., None])[:, None]
 
         def attend(queries: Tensor, cache: Tensor) -> Tensor:
             keys, values = cache[:, own, :, :longest]
-            seen = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, visible)
-            return seen.transpose(1, 2).flatten(2)
+            scores = queries.transpose(1, 2) * queries.shape[-1] ** -0.5 @ keys.mT
+            return (scores.masked_fill_(unseen, -torch.inf).softmax(-1) @ values).transpose(1, 2).flatten(2)
 
         return attend
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from omnistage.stages.llm.transfers import upload
 
-_POSITION, _PROMPT, _TOKENS = range(3)  # a slot's columns: the position that it reads next, its prompt's length, ...
+# A slot's columns: the position that it reads next, its prompt's length, the timestamp at which its speech ends, ...
+_POSITION, _PROMPT, _SPEECH_END, _TOKENS = range(4)
 
 
 class WhisperTexts:
@@ -24,9 +25,9 @@ class WhisperTexts:
         self._rows = self._ids.new_zeros(slots, _TOKENS + self._last_position + 2)
         self._temperatures = torch.zeros(slots, 1, device=model.device)
 
-    def begin(self, slot: int, prompt: list[int], position: int, temperature: float) -> None:
+    def begin(self, slot: int, prompt: list[int], position: int, temperature: float, speech_end: int = 0) -> None:
         """The decoder has read the prompt before `position`."""
-        row = [position, len(prompt), *prompt]
+        row = [position, len(prompt), speech_end, *prompt]
         self._rows[slot] = upload(row + [0] * (self._rows.shape[1] - len(row)), self._rows.device)
         self._temperatures[slot].fill_(temperature)
 
@@ -46,6 +47,10 @@ class WhisperTexts:
         written = positions + 1 - rows[:, _PROMPT, None]
         lowest, earliest, highest = self._allowed(tokens, positions, written)
         logits = logits.masked_fill(self._forbidden | (ids < lowest) | (ids > highest), -torch.inf)
+        # Whisper may leave a segment that it has begun to the next window, but ours are cut where none goes on.
+        last = tokens.gather(1, positions)[:, 0]
+        has_begun = (highest[:, 0] < first_time) & (last < rows[:, _SPEECH_END])
+        logits[:, self._end].masked_fill_(has_begun, -torch.inf)
         text, times = logits[:, :first_time], logits[:, first_time:]
         times.masked_fill_(ids[first_time:] < earliest, -torch.inf)
         # The chance of a segment's end is spread over many timestamps, so they count together.

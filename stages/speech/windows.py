@@ -33,8 +33,9 @@ class Window:
 
     spans: tuple[Span, ...]
 
-    def cut_from(self, samples: np.ndarray) -> np.ndarray:
-        return np.concatenate([samples[start:end] for start, end in self.spans])
+    def cut_from(self, track: np.ndarray, step: int = 1) -> np.ndarray:
+        """`track` has a value for every `step` samples of the recording."""
+        return np.concatenate([track[start // step : -(-end // step)] for start, end in self.spans])
 
     def after(self, seconds: float) -> "Window":
         left = (Span(start + max(0, round((seconds - at) * RATE)), end) for (start, end), at in self._starts())
@@ -105,6 +106,11 @@ class Speech:
     def seconds_in(self, start: int, end: int) -> float:
         return float(self._voiced[start // FRAME : -(-end // FRAME)].sum()) * FRAME / RATE
 
+    def end_in(self, window: Window) -> float:
+        """The second of the window at which its last speech ends."""
+        voiced = window.cut_from(self._voiced, FRAME)
+        return (len(voiced) - int(voiced[::-1].argmax())) * FRAME / RATE
+
     def windows(self, longest: int, spliced: bool = False) -> list[Window]:
         """Of at most `longest` samples. Each costs the same, so `spliced` fills them across long pauses."""
         frames, most = [], longest // FRAME
@@ -129,13 +135,13 @@ class Speech:
         return [(max(0, start - _MARGIN), min(len(self._voiced), end + _MARGIN)) for start, end in stretches]
 
     def _best_pause(self, first: int, last: int) -> int:
-        """The middle of the longest; or, where the speaker takes no breath, the softest moment."""
+        """The middle of a long and late one; or, where the speaker takes no breath, a soft moment."""
         around = slice(first - _MARGIN, last + _MARGIN)
         levels = self._levels[around] / max(self._levels[around].max(), _SILENT_PEAK)
         cost = np.convolve(self._chances[around], np.hanning(_MARGIN + 1) / (_MARGIN / 2), "same")
         cost += np.convolve(levels, np.hanning(7) / 3, "same")
         cost = cost[_MARGIN : _MARGIN + last - first]
-        return first + int(np.argmin(cost - np.linspace(0, 0.05, len(cost))))  # of pauses alike, the last
+        return first + int(np.argmin(cost - np.linspace(0, 0.5, len(cost))))  # a full window costs no more
 
 
 def _runs(mask: np.ndarray) -> list[tuple[int, int]]:

@@ -54,6 +54,14 @@ def test_segments_lie_where_their_speech_does():
         assert (segment.start, segment.end) == pytest.approx(time, abs=1)
 
 
+def test_a_window_s_speech_ends_where_it_does_without_the_long_pauses():
+    sound, times = scene(10, STORY[0], 12, STORY[2], 4)
+    speech = Speech(resample(sound, SAMPLE_RATE, RATE), 0.5)
+    [window] = speech.windows(30 * RATE, spliced=True)
+    left_out = (window.spans[1].end - len(window.cut_from(speech.samples))) / RATE
+    assert speech.end_in(window) + left_out == pytest.approx(times[1][1], abs=0.4)
+
+
 def test_the_last_sentence_of_a_full_window_is_heard():
     sound = np.concatenate([spoken(line) for line in STORY])
     sound = resample(sound, round(len(sound) / 29.5), SAMPLE_RATE)  # played faster

@@ -17,6 +17,7 @@ from omnistage.stages.messages import Cancel
 from omnistage.stages.options import Limits
 from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.whisper import DEFAULT_LISTENER, WhisperListener
+from omnistage.stages.speech.whisper_texts import WhisperTexts
 from omnistage.stages.speech.windows import Span, Window
 from omnistage.stages.speech.word_times import first_frames, words_of
 from support.files import recorded
@@ -87,6 +88,20 @@ def test_windows_heard_together_have_transformers_tokens_confidences_and_word_ti
             for word in segment.words:
                 own, expected = expected[: len(word.token_ids)], expected[len(word.token_ids) :]
                 assert (word.start, word.end) == pytest.approx((own[0][2], own[-1][3]), abs=0.1)
+
+
+def test_a_segment_that_is_begun_before_the_speech_ends_is_written_out():
+    model = theirs(DEFAULT_LISTENER)[1]
+    config, word = model.generation_config, 1000
+    zero, end, texts = config.no_timestamps_token_id + 1, config.eos_token_id, WhisperTexts(model, 2)
+    for slot, speech_end in enumerate((zero + 60, zero + 40)):
+        texts.begin(slot, [config.decoder_start_token_id], 0, 0, speech_end)
+    picks = []
+    for wanted in (zero, word, zero + 50, zero + 50, end):
+        logits = torch.zeros(2, model.config.vocab_size)
+        logits[:, word], logits[:, wanted] = 20, 40
+        picks.append(texts.extend(logits, draws=False)[:, 0].tolist())
+    assert picks == [[zero] * 2, [word] * 2, [zero + 50] * 2, [zero + 50] * 2, [word, end]]
 
 
 @pytest.mark.parametrize("seed", range(5))

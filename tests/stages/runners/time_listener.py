@@ -1,11 +1,9 @@
-"""Times the listener on ten minutes of Piper reading the licence, and counts its word errors.
+"""Times the listener on Piper reading a text, and counts its word errors.
 
-python tests/stages/runners/time_listener.py FILE.wav [faster-whisper's folder]
-
-It records FILE.wav if that is absent.
-Then a copy of this script also runs in another checkout. OMP_NUM_THREADS sets the threads.
+It records the WAV file if that is absent. Then a copy of this script also runs in another checkout.
 """
 
+import argparse
 import re
 import sys
 import time
@@ -16,16 +14,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from omnistage.stages.chunks import SAMPLE_RATE, Medium
+from omnistage.stages.chunks import SAMPLE_RATE, Medium, Text
 from omnistage.stages.runner import StageContext
+from omnistage.stages.runners.piper import PiperTalker
 from omnistage.stages.runners.whisper import WhisperListener
 from support.files import recorded
 from support.harness import run_one
-from support.media import spoken
 
 THREADS, MODEL = torch.get_num_threads(), "openai/whisper-base"
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text().partition("Definitions.")[2].partition("END OF TERMS")[0]
-TEXT = " ".join(re.sub(r'\(\w+\)|\d+|["%/()]', " ", LICENCE).lower().split())
 
 
 def errors(said, heard):
@@ -38,9 +35,13 @@ def errors(said, heard):
     return f"{row[-1]} errors in {len(said)} words"
 
 
-def main(path, converted=None):
+def main(path, text_file, voice, converted):
+    written = Path(text_file).read_text() if text_file else LICENCE
+    said = " ".join(re.sub(r'\(\w+\)|\d+|["%/()]', " ", written).lower().split()[:1450])
     if not Path(path).exists():
-        Path(path).write_bytes(recorded(spoken(TEXT)))
+        talker = PiperTalker(StageContext(stage="talker", model="", config={"voices": [voice]}, threads=THREADS))
+        chunks = run_one(talker, {"text": Text(said)}, ["audio"])["audio"]
+        Path(path).write_bytes(recorded(np.concatenate([chunk.samples for chunk in chunks])))
     if converted:
         from faster_whisper import WhisperModel
 
@@ -54,8 +55,13 @@ def main(path, converted=None):
         [[text]] = run_one(runner, {"audio": [Medium(Path(path).read_bytes())]}, ["transcripts"])["transcripts"]
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     seconds = Path(path).stat().st_size / 2 / SAMPLE_RATE
-    print(f"{seconds:.0f} s of sound: {wall:.1f} s, {cpu:.1f} CPU s, {errors(TEXT, text)}")
+    print(f"{seconds:.0f} s of sound: {wall:.1f} s, {cpu:.1f} CPU s, {errors(said, text)}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", help="of the WAV file")
+    parser.add_argument("--text-file", help="its first 1,450 words are read, instead of the project's licence")
+    parser.add_argument("--voice", default="en_US-ljspeech-medium")
+    parser.add_argument("--converted", help="faster-whisper's folder, to time that instead")
+    main(**vars(parser.parse_args()))
