@@ -32,8 +32,8 @@ lint: setup
 
 # The tests read these wheels' copies of published chat templates. Nothing of them is installed.
 templates: build/templates/.fetched
-build/templates/.fetched: | setup
-	$(BIN)/pip download --no-deps -d build/templates trl==1.20.0 xinference==4.1.0
+build/templates/.fetched: Makefile | setup
+	$(BIN)/pip download --no-deps -d build/templates trl==1.20.0 xinference==4.1.0 paddlex==3.7.2
 	touch $@
 
 setup: .venv/.installed

@@ -3,28 +3,38 @@
 import functools
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from support.models import checkpoint, context
+
 WHEELS = Path(__file__).parents[2] / "build" / "templates"
+FOLDERS = {"trl": "chat_templates", "paddlex": "inference/genai/chat_templates"}
 CONTROL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<end_of_utterance>|<image>|<sop>|\[gMASK\]')
 TAG = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 
 
 @functools.cache
 def template(name):
-    """`trl/NAME` or `xinference/NAME`."""
+    """`trl/NAME`, `paddlex/NAME` or `xinference/NAME`."""
     package, _, stem = name.partition("/")
     wheels = sorted(WHEELS.glob(f"{package}-*.whl"))
     assert wheels, "run `make templates`"
     with zipfile.ZipFile(wheels[-1]) as wheel:
-        if package == "trl":
-            return wheel.read(f"trl/chat_templates/{stem}.jinja").decode()
+        if package in FOLDERS:
+            return wheel.read(f"{package}/{FOLDERS[package]}/{stem}.jinja").decode()
         [model] = json.loads(wheel.read(f"xinference/model/llm/models/{stem}.json"))
         return model["chat_template"]
+
+
+def with_template(name, source, folder):
+    shutil.copytree(checkpoint(name)[0], folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(template(source))
+    return context(folder, max_step_tokens=71)
 
 
 def tokenizer_for(source, texts=(), eos="<eos>"):

@@ -24,18 +24,12 @@ from support import tiny
 from support.harness import run_one
 from support.models import backbone, checkpoint, context, encode, processed, relative_error
 from support.packers import PACKERS
-from support.published import template
+from support.published import with_template
 from support.references import PICTURE_QUESTIONS, VIDEO_QUESTION, check, reference
 
 extended = pytest.mark.extended
 IDS = list(range(3, 300, 7))
 KEPT_PLAIN = "visual", "embed_tokens", "lm_head", "in_proj_a", "in_proj_b", "mlp.gate.", "shared_expert_gate"
-
-
-def with_template(name, source, folder):
-    shutil.copytree(checkpoint(name)[0], folder, dirs_exist_ok=True)
-    (folder / "chat_template.jinja").write_text(template(source))
-    return context(folder, max_step_tokens=71)
 
 
 def logits(runner, ids=IDS):

@@ -29,6 +29,7 @@ from support.models import (
     relative_error,
     tokens,
 )
+from support.published import with_template
 from support.references import (
     GREEDY,
     PICTURE_QUESTIONS,
@@ -112,6 +113,15 @@ def test_after_a_preemption_and_a_prefix_hit(name, ranks):
     assert runner.metrics()["preemptions_total"] == 2 * len(inputs)
     whole_blocks = [(len(sequence) - 21) // PAGE * PAGE for sequence, _, _ in expected]
     assert [result["text"][-1].usage.cached_tokens for result in results] == whole_blocks
+
+
+@pytest.mark.parametrize("edition", ["0.9B", "1.5-0.9B", "1.6-0.9B"])
+def test_paddleocr_under_its_published_template(edition, tmp_path):
+    own, model = with_template("paddleocr", f"paddlex/PaddleOCR-VL-{edition}", tmp_path), checkpoint("paddleocr")[1]
+    expected = [reference(model, processed(tmp_path, model, question)) for question in PICTURE_QUESTIONS]
+    runner = backbone(own)
+    assert "User: <|IMAGE_START|>" in runner._tokenizer.decode(expected[0][0])
+    check(runner, encode(own, PICTURE_QUESTIONS), expected)
 
 
 @pytest.mark.extended
