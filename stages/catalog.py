@@ -8,6 +8,12 @@ from omnistage.stages.errors import ConfigError
 from omnistage.stages.graph import Graph, load_graph
 
 ENCODER_RUNNERS = {"encoder.vision": "image", "encoder.audio": "audio"}
+_TINY = "a tiny random checkpoint; never run on real weights"
+_SPEECH_MODELS = [
+    ("Whisper", "whisper", "audio", "transformers, on real weights"),
+    ("Qwen3-ASR", "qwen3_asr", "audio", f"transformers, on {_TINY}"),
+    ("Qwen3-TTS", "qwen3_tts", "text", f"qwen-tts, on {_TINY}"),
+]
 
 
 class ModelFacts(NamedTuple):
@@ -62,4 +68,4 @@ def supported_models() -> list[tuple[str, str, str, str]]:
     for family in families():
         takes = ["text", *family.encoders, *["video"] * ("image" in family.encoders)]
         rows.append((family.name, ", ".join(family.all_types), ", ".join(takes), family.checked_against))
-    return rows
+    return rows + _SPEECH_MODELS

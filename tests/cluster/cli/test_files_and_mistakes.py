@@ -90,7 +90,8 @@ def test_a_faulty_deployment_fails_before_ray_starts(command, tmp_path, keys, wo
 def test_the_commands_that_only_report(command, tmp_path):
     assert command("validate", GRAPHS / "qwen3_omni.json")[0] == 0
     assert "valid deployment" in command("validate", deployment(tmp_path))[1]
-    assert "never run on real weights" in command("models")[1]
+    models = command("models")[1]
+    assert all(text in models for text in ("never run on real weights", "whisper", "qwen3_asr", "qwen3_tts"))
     assert "qwen3_omni.code2wav" in command("runners")[1]
     assert "ready to use offline" in command("download")[1]
 
