@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import time
-import wave
 from pathlib import Path
 
 import aiohttp
@@ -19,6 +18,7 @@ from omnistage.cluster.bench.stand_in import words
 from omnistage.cluster.bench.suites import Say, random_checkpoint, require_agreement
 from omnistage.stages.documents import read_document
 from omnistage.stages.errors import StageError
+from omnistage.stages.media.encoding import wav_file
 from omnistage.stages.media.voice_activity import RATE
 from omnistage.stages.whisper_agreement import measure_whisper_agreement
 
@@ -76,10 +76,7 @@ def recording(seed: int) -> bytes:
     """A 16 kHz WAV file of noise, with a breath every second."""
     second = np.random.default_rng(seed).integers(-4000, 4000, RATE, np.int16)
     second[: RATE // 4] //= 50
-    with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, RATE, 0, "NONE", ""))
-        writer.writeframes(np.tile(second, _FILE_S).tobytes())
-    return file.getvalue()
+    return wav_file(np.tile(second, _FILE_S).tobytes(), RATE)
 
 
 async def _transcribe(url: str, files: list[bytes], streams: int) -> tuple[float, int]:

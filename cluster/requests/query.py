@@ -1,9 +1,9 @@
 """A request in the pipeline's own terms, and its reply gathered from the chunks."""
 
 import os
-import wave
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from omnistage.stages.chunks import (
 )
 from omnistage.stages.errors import InputError, listed, quoted
 from omnistage.stages.graph import Graph
-from omnistage.stages.media.encoding import pcm16
+from omnistage.stages.media.encoding import pcm16, wav_file
 from omnistage.stages.processor_options import ProcessorKwargs
 
 _PORTS_OF_OPTIONS = {
@@ -105,9 +105,7 @@ class Reply:
     def write_wav(self, path: str | os.PathLike[str]) -> None:
         if self.audio is None:
             raise ValueError("this reply has no audio; ask for it with speak=True")
-        with wave.open(os.fspath(path), "wb") as file:
-            file.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
-            file.writeframes(pcm16(self.audio))
+        Path(path).write_bytes(wav_file(pcm16(self.audio), self.sample_rate))
 
 
 def joined_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:

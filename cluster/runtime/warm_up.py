@@ -4,7 +4,6 @@ import asyncio
 import io
 import itertools
 import logging
-import wave
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from omnistage.cluster.requests.query import Query
 from omnistage.stages.chunks import GivenText, Medium
 from omnistage.stages.errors import InputError, StageError
 from omnistage.stages.graph import Graph
-from omnistage.stages.media.encoding import pcm16
+from omnistage.stages.media.encoding import pcm16, wav_file
 
 log = logging.getLogger(__name__)
 _LONGEST_S = 120
@@ -90,7 +89,4 @@ def _picture() -> Medium:
 
 
 def _sound() -> Medium:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, _RATE, 0, "NONE", ""))
-        sound.writeframes(pcm16(np.sin(np.arange(_RATE) / 10) / 4))
-    return Medium(file.getvalue())
+    return Medium(wav_file(pcm16(np.sin(np.arange(_RATE) / 10) / 4), _RATE))

@@ -38,6 +38,10 @@ def pcm16(samples: np.ndarray) -> bytes:
     return (samples.clip(-1, 1) * 32767).round().astype("<i2").tobytes()
 
 
+def wav_file(pcm: bytes, rate: int) -> bytes:
+    return _wav_header(len(pcm), rate) + pcm
+
+
 class _Pipe:
     """Cannot seek, so FFmpeg writes nothing that it would have to go back to."""
 
@@ -119,7 +123,7 @@ def _frames(samples: np.ndarray, last: bool) -> list[Any]:
     return frames + [None] * last
 
 
-def _wav_header(size: int) -> bytes:
-    layout = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
+def _wav_header(size: int, rate: int = SAMPLE_RATE) -> bytes:
+    layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
     whole = struct.pack("<I", min(size + 36, _UNKNOWN_SIZE))
     return b"RIFF" + whole + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size)
