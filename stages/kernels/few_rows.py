@@ -11,6 +11,7 @@ from torch import Tensor
 from omnistage.stages.kernels.language import blocks, early_start, gdc_launch_dependents, gdc_wait, jit, tl
 from omnistage.stages.kernels.linear import linear_triton
 from omnistage.stages.kernels.packed import Packed
+from omnistage.stages.kernels.splits import store_sum
 
 MOST_ROWS = 8
 _LEAST_WEIGHTS = 2**23  # a smaller matrix would not fill the GPU
@@ -35,7 +36,6 @@ def _multiply_few(
     N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The last of a tile's programs to finish adds up their parts, always in the same order."""
     n, split, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), tl.arange(0, ROWS)[None, :]
     k = split * BLOCK_K + tl.arange(0, BLOCK_K)
     weights = weight + tl.minimum(n, N - 1).to(tl.int64)[:, None] * K + k[None, :]
@@ -53,17 +53,8 @@ def _multiply_few(
     at, inside = row * N + n[:, None], (row < count) & (n < N)[:, None]
     if bias is not None:
         total += tl.load(bias + n, (n < N) & (split == 0), 0.0).to(tl.float32)[:, None]
-    if SPLITS == 1:
-        tl.store(out + at, total, inside)
-    else:
-        tl.store(parts + split * count * N + at, total, inside)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == SPLITS - 1:
-            whole = tl.zeros_like(total)
-            for other in tl.static_range(SPLITS):
-                whole += tl.load(parts + other * count * N + at, inside, 0.0, cache_modifier=".cg")
-            tl.store(out + at, whole, inside)
-            tl.store(arrivals + tl.program_id(0), 0)
+    arrived = arrivals + tl.program_id(0)
+    store_sum(total, out, parts, arrived, at, inside, split, count, N, SPLITS)
 
 
 class FewRows:

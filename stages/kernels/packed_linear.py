@@ -18,6 +18,7 @@ from omnistage.stages.kernels.language import (
 )
 from omnistage.stages.kernels.packed import RUN, Packed, multiply_runs, widen_triton
 from omnistage.stages.kernels.packed_row import PackedRow
+from omnistage.stages.kernels.splits import store_sum
 from omnistage.stages.torch_internals import multiply_fp8
 
 # Past these, arithmetic takes longer than reading the weights, and cuBLAS wins.
@@ -54,7 +55,6 @@ def _multiply_rows(
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The last of a tile's programs to finish adds up their parts, always in the same order."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     runs: tl.constexpr = (K + 127) // 128
@@ -64,18 +64,8 @@ def _multiply_rows(
     at, inside = row[None, :] * N + n[:, None], (row < count)[None, :] & (n < N)[:, None]
     if bias is not None:
         total += tl.load(bias + n, (n < N) & (split == 0), 0.0).to(tl.float32)[:, None]
-    if SPLITS == 1:
-        tl.store(out + at, total, inside)
-    else:
-        tl.store(parts + split * count * N + at, total, inside)
-        tl.debug_barrier()
-        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        if tl.atomic_add(arrived, 1, sem="acq_rel") == SPLITS - 1:
-            whole = tl.zeros_like(total)
-            for other in tl.static_range(SPLITS):
-                whole += tl.load(parts + other * count * N + at, inside, 0.0, cache_modifier=".cg")
-            tl.store(out + at, whole, inside)
-            tl.store(arrived, 0)
+    arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    store_sum(total, out, parts, arrived, at, inside, split, count, N, SPLITS)
 
 
 @jit
