@@ -1,7 +1,7 @@
 """The values that move between stages. Importing them does not import torch."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -96,7 +96,33 @@ class Token:
     text: str
     data: bytes
     logprob: float | None  # a prompt's first token has none
-    top: tuple["Token", ...] = ()
+    top: Sequence["Token"] = ()
+
+    @classmethod
+    def of(cls, data: bytes, logprob: float | None, top: Sequence["Token"] = ()) -> "Token":
+        return cls(data.decode(errors="replace"), data, logprob, top)
+
+    def others(self) -> Iterable[tuple[bytes, float | None]]:
+        """The bytes and logprob of each of `top`, without the cost of making it."""
+        top = self.top
+        return zip(top.data, top.logprobs) if type(top) is Alternatives else [(own.data, own.logprob) for own in top]
+
+
+@dataclass(frozen=True)
+class Alternatives(Sequence[Token]):
+    """Tokens that are made only where they are read. To make and send them would hold up the LLM's next step."""
+
+    data: tuple[bytes, ...]
+    logprobs: tuple[float, ...]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator[Token]:
+        return map(Token.of, self.data, self.logprobs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from omnistage.cluster.api.choices import logprob_of
+from omnistage.cluster.api.choices import finite
 from omnistage.cluster.api.messages import audio_id
 from omnistage.cluster.api.sound import SoundOut
 from omnistage.cluster.requests.query import joined_calls
@@ -61,9 +61,7 @@ class ChatChoiceWriter:
             delta["audio"] = audio
         if not (self._with_logprobs and texts):
             return delta, None
-        tokens = [token for chunk in texts for token in chunk.logprobs]
-        entries = [_logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]} for token in tokens]
-        return delta, {"content": entries, "refusal": None}
+        return delta, {"content": [_entry(token) for chunk in texts for token in chunk.logprobs], "refusal": None}
 
     async def _audio(self, sound: SoundOut, values: Sequence[Any], content: str, last: bool) -> dict[str, Any]:
         audio: dict[str, Any] = {"transcript": content} if content else {}
@@ -83,5 +81,10 @@ def _call(piece: ToolCall) -> dict[str, Any]:
     return {"index": piece.index, "id": piece.id, "type": "function", "function": function}
 
 
-def _logprob(token: Token) -> dict[str, Any]:
-    return {"token": token.text, "logprob": logprob_of(token), "bytes": list(token.data)}
+def _entry(token: Token) -> dict[str, Any]:
+    others = [_logprob(data.decode(errors="replace"), data, logprob) for data, logprob in token.others()]
+    return _logprob(token.text, token.data, token.logprob) | {"top_logprobs": others}
+
+
+def _logprob(text: str, data: bytes, logprob: float | None) -> dict[str, Any]:
+    return {"token": text, "logprob": finite(logprob), "bytes": list(data)}

@@ -11,7 +11,7 @@ from omnistage.cluster.api.exchange import Exchange
 from omnistage.cluster.api.timeline import timeline_of, with_timelines
 from omnistage.cluster.api.wire import DONE, StreamedResponse, event, json_response
 from omnistage.cluster.requests.flow import Flow
-from omnistage.stages.chunks import Token, Usage
+from omnistage.stages.chunks import Usage
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -25,8 +25,8 @@ class Choice(Protocol):
     async def whole(self, values: Sequence[Any]) -> dict[str, Any]: ...
 
 
-def logprob_of(token: Token) -> float | None:
-    return None if token.logprob is None else max(_IMPOSSIBLE, token.logprob)
+def finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(_IMPOSSIBLE, logprob)
 
 
 def usage_of(usages: Sequence[Usage], n: int = 1) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from omnistage.cluster.api import replies
 from omnistage.cluster.api.bodies import Prompts, Streamable, each_prompt
-from omnistage.cluster.api.choices import logprob_of, respond
+from omnistage.cluster.api.choices import finite, respond
 from omnistage.cluster.api.errors import ApiError
 from omnistage.cluster.api.exchange import Current
 from omnistage.cluster.api.wire import JsonRoute
@@ -69,9 +69,9 @@ class TextChoiceWriter:
             self._offset += len(self._offset_decoder.decode(token.data))
         return {
             "tokens": [_name(token) for token in tokens],
-            "token_logprobs": [logprob_of(token) for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": [
-                None if token.logprob is None else {_name(each): logprob_of(each) for each in (*token.top, token)}
+                None if token.logprob is None else {_name(each): finite(each.logprob) for each in (*token.top, token)}
                 for token in tokens
             ],
             "text_offset": offsets,

@@ -132,7 +132,7 @@ def gather(query: Query, outputs: Sequence[Output]) -> Reply:
             reply.token_ids += value.token_ids
             reply.finish_reason, reply.usage = value.finish_reason or reply.finish_reason, value.usage or reply.usage
             if reply.logprobs is not None:
-                reply.logprobs += value.logprobs
+                reply.logprobs += map(_unfolded, value.logprobs)
         elif isinstance(value, Audio):
             sounds.append(value.samples)
         elif isinstance(value, PromptIds):
@@ -146,10 +146,14 @@ def gather(query: Query, outputs: Sequence[Output]) -> Reply:
         reply.audio = np.concatenate(sounds)
     for port, chunks in by_port.items():
         if port == "prompt_logprobs":
-            reply.prompt_logprobs = [token for chunk in chunks for token in chunk]
+            reply.prompt_logprobs = [_unfolded(token) for chunk in chunks for token in chunk]
         else:
             setattr(reply, port, np.concatenate(chunks) if chunks else np.empty((0, 0), np.float32))
     return reply
+
+
+def _unfolded(token: Token) -> Token:
+    return replace(token, top=tuple(token.top))
 
 
 async def answer(dispatcher: Dispatcher, query: Query, id: str | None = None) -> Reply:

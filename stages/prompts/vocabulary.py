@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,11 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         self.load()
-        return self._bytes[token] if token < len(self._bytes) else b""
+        return self._bytes[token]
+
+    def bytes_of_each(self, tokens: Iterable[int]) -> tuple[bytes, ...]:
+        self.load()
+        return tuple(map(self._bytes.__getitem__, tokens))
 
     def _build(self) -> Any:
         """llguidance alone would bar every added token that looks like a tag, such as Qwen's `<tool_call>`."""
@@ -35,12 +39,13 @@ class Vocabulary:
 
         size, added = max(self.size, len(self._source)), self._source.added_tokens_decoder
         plain = llguidance.hf.from_tokenizer(self._source, size, self._end_tokens, slices=[])
-        self._bytes = [
+        spelt = [
             added[token].content.encode() if token in added else plain.decode_bytes([token])
             for token in range(len(self._source))
         ]
         controls = {token for token, each in added.items() if each.special} - self._tags | set(self._end_tokens)
-        spelling = _Spelling(self._bytes, sorted(controls), self._end_tokens[0], plain)
+        self._bytes = spelt + [b""] * (size - len(spelt))  # a model may have more rows than its tokenizer has tokens
+        spelling = _Spelling(spelt, sorted(controls), self._end_tokens[0], plain)
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), size, self._end_tokens)
 
 

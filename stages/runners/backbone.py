@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from omnistage.stages.checkpoint import download_checkpoint
-from omnistage.stages.chunks import PromptIds, RawPrompt, Text
+from omnistage.stages.chunks import PromptIds, RawPrompt, Text, Token
 from omnistage.stages.errors import InputError, PromptTooLongError
 from omnistage.stages.families import family_of, open_checkpoint, own_part, refuse_unread_by_llm
 from omnistage.stages.llm.drafting import DraftingEngine
@@ -186,7 +186,7 @@ class Backbone(Runner):
             shared = identities if request.shares_prefix else None
             job.emit("prompt_ids", PromptIds(np.array(request.ids), identities < 0, request.prompt_positions, shared))
         if "prompt_logprobs" in job.ports:
-            job.emit("prompt_logprobs", (reply.token(request.ids[0], None),))
+            job.emit("prompt_logprobs", (Token.of(self._vocabulary.bytes_of(request.ids[0]), None),))
         for port, width in (("logits", self.model.spec.vocabulary), ("last_hidden_state", self.model.spec.hidden)):
             job.emit(port, np.empty((0, width), np.float32))  # so that a reply with no rows still has their width
         if "prefill_embeds" in job.ports:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from omnistage.stages.chunks import Text, Token, ToolCall, Usage
+from omnistage.stages.chunks import Alternatives, Text, Token, ToolCall, Usage
 from omnistage.stages.llm.outputs import Logprobs
 from omnistage.stages.llm.request import Request, RowKind, Update
 from omnistage.stages.prompts.constraints import GrammarConstraint
@@ -49,8 +48,9 @@ class ReplyWriter:
 
     def _report(self, update: Update) -> None:
         job, tokens, chunks = self._job, update.tokens, list[Text]()
-        for token in tokens:
-            chunks.append(self._chunk(token, update.last and len(chunks) + 1 == len(tokens)))
+        scored = [each for kind, rows in update.rows if kind == "logprobs" for each in self._tokens(rows)]
+        for at, token in enumerate(tokens):
+            chunks.append(self._chunk(token, update.last and at + 1 == len(tokens), tuple(scored[at : at + 1])))
             if chunks[-1].usage:
                 break
         if update.last and not tokens:
@@ -58,10 +58,8 @@ class ReplyWriter:
         surplus = len(tokens) - len(chunks)
         if self._grammar and tokens and not surplus:
             self._grammar.check()
-        if update.rows and (
-            logprobs := self._send_rows(_without(update.rows, surplus) if surplus > 0 else update.rows)
-        ):
-            chunks = [replace(chunk, logprobs=(own,)) for chunk, own in zip(chunks, logprobs)]
+        if update.rows:
+            self._send_rows(_without(update.rows, surplus) if surplus > 0 else update.rows)
         if self._spoken:
             self._spoken.release(*self._content_span())
         for chunk in chunks:
@@ -70,7 +68,7 @@ class ReplyWriter:
             job.emit("pooled", np.asarray(self._pooled))
             job.finish()
 
-    def _chunk(self, token: int | None, last: bool) -> Text:
+    def _chunk(self, token: int | None, last: bool, logprobs: tuple[Token, ...] = ()) -> Text:
         text, ended = self._text, token in self._stop_tokens
         self._written += token is not None
         start = text.decoded if self._spoken else 0
@@ -94,7 +92,7 @@ class ReplyWriter:
                 reason = "tool_calls"
         if reason:
             usage = Usage(self.request.prompt_length, self._written, self.request.cached or 0, self._thought)
-        return Text(content, () if token is None else (token,), (), reason, usage, reasoning, calls)
+        return Text(content, () if token is None else (token,), logprobs, reason, usage, reasoning, calls)
 
     def _content_span(self) -> tuple[int, float]:
         """Where the content starts, and how far it is certain. With nothing held back, so is a token with no text."""
@@ -104,8 +102,8 @@ class ReplyWriter:
         start, stop = (reader.skipped, reader.skipped + reader.said) if reader else (0, text.released)
         return start, math.inf if stop == text.decoded and not text.stopped else stop
 
-    def _send_rows(self, given: list[tuple[RowKind, Any]]) -> tuple[Token, ...]:
-        job, logprobs = self._job, tuple[Token, ...]()
+    def _send_rows(self, given: list[tuple[RowKind, Any]]) -> None:
+        job = self._job
         for kind, rows in given:
             match kind:
                 case "logits":
@@ -114,23 +112,15 @@ class ReplyWriter:
                     job.emit("last_hidden_state", rows.numpy())
                 case "pooled":
                     self._pooled += rows.numpy()
-                case "logprobs":
-                    logprobs += self._tokens(rows)
                 case "prompt_logprobs":
                     job.emit("prompt_logprobs", self._tokens(rows))
                 case "embeds" | "tap" if self._spoken:
                     self._spoken.add(kind, rows)
-        return logprobs
 
     def _tokens(self, rows: Logprobs) -> tuple[Token, ...]:
-        return tuple(
-            self.token(token, logprob, tuple(map(self.token, top_tokens, top)))
-            for token, logprob, top, top_tokens in zip(*(part.tolist() for part in rows))
-        )
-
-    def token(self, token: int, logprob: float | None, top: tuple[Token, ...] = ()) -> Token:
-        data = self._vocabulary.bytes_of(token)
-        return Token(data.decode(errors="replace"), data, logprob, top)
+        spelt, (tokens, chosen, top, top_tokens) = self._vocabulary.bytes_of_each, map(np.ndarray.tolist, rows)
+        others = map(Alternatives, map(spelt, top_tokens), map(tuple, top))
+        return tuple(map(Token.of, spelt(tokens), chosen, others))
 
 
 def _without(given: list[tuple[RowKind, Any]], surplus: int) -> list[tuple[RowKind, Any]]:

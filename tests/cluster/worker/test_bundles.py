@@ -2,10 +2,12 @@ import numpy as np
 import ray.cloudpickle
 import torch
 
+from omnistage.cluster.requests.flow import Output
+from omnistage.cluster.requests.query import Query, gather
 from omnistage.cluster.worker import tensors
 from omnistage.cluster.worker.bundles import Bundle
 from omnistage.cluster.worker.protocol import Delivery
-from omnistage.stages.chunks import Audio, Text, Token
+from omnistage.stages.chunks import Alternatives, Audio, Text, Token
 from omnistage.stages.messages import Chunk, End, Finished
 
 
@@ -19,6 +21,16 @@ def test_a_bundle_arrives_whole_and_in_order_with_a_users_own_classes():
     sent += [Finished("job", "done", None, 0, 1), Chunk("job", "audio", 0, Audio(np.ones(3, np.float32)))]
     *arrived, sound = ray.cloudpickle.loads(ray.cloudpickle.dumps(Bundle(sent)))
     assert arrived == sent[:-1] and sound.value.samples.tolist() == [1, 1, 1]
+
+
+def test_a_tokens_alternatives_arrive_as_the_tokens_that_they_stand_for():
+    others = Token("é", "é".encode(), -0.5), Token("\ufffd", b"\xc3", -2.0)
+    token = Token.of(b"a", -1.0, Alternatives(("é".encode(), b"\xc3"), (-0.5, -2.0)))
+    [chunk] = ray.cloudpickle.loads(ray.cloudpickle.dumps(Bundle([Chunk("job", "text", 0, Text("a", (1,), (token,)))])))
+    [arrived] = chunk.value.logprobs
+    assert (len(arrived.top), arrived.top[-1], arrived.top[:1]) == (2, others[1], others[:1])
+    [whole] = gather(Query(messages=[], llm={"logprobs": 2}), [Output("thinker:text", chunk.value)]).logprobs
+    assert whole == Token("a", b"a", -1.0, others) and list(whole.others()) == list(arrived.others())
 
 
 def test_a_steps_small_tensors_share_an_object_and_one_that_cannot_be_stored_fails_alone(monkeypatch):
