@@ -45,12 +45,9 @@ class WhisperTexts:
         rows, ids, first_time = self._rows[: len(logits)], self._ids, self._first_time
         positions, tokens = rows[:, _POSITION, None], rows[:, _TOKENS:]
         written = positions + 1 - rows[:, _PROMPT, None]
-        lowest, earliest, highest = self._allowed(tokens, positions, written)
+        lowest, earliest, highest, goes_on = self._allowed(tokens, positions, written, rows[:, _SPEECH_END, None])
         logits = logits.masked_fill(self._forbidden | (ids < lowest) | (ids > highest), -torch.inf)
-        # Whisper may leave a segment that it has begun to the next window, but ours are cut where none goes on.
-        last = tokens.gather(1, positions)[:, 0]
-        has_begun = (highest[:, 0] < first_time) & (last < rows[:, _SPEECH_END])
-        logits[:, self._end].masked_fill_(has_begun, -torch.inf)
+        logits[:, self._end, None].masked_fill_(goes_on, -torch.inf)
         text, times = logits[:, :first_time], logits[:, first_time:]
         times.masked_fill_(ids[first_time:] < earliest, -torch.inf)
         # The chance of a segment's end is spread over many timestamps, so they count together.
@@ -64,13 +61,19 @@ class WhisperTexts:
         positions.add_(1).clamp_max_(self._last_position)
         return torch.cat([picks.float(), logprobs.gather(1, picks)], 1)
 
-    def _allowed(self, tokens: Tensor, positions: Tensor, written: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The lowest id, the earliest timestamp and the highest id. A segment is text between two rising times."""
+    def _allowed(self, tokens: Tensor, positions: Tensor, written: Tensor, speech_end: Tensor) -> tuple[Tensor, ...]:
+        """The lowest id, the earliest timestamp, the highest id, and whether the text may not end.
+
+        A segment is text between two rising times.
+        """
         first_time, is_first = self._first_time, written <= 0
         last, before = (tokens.gather(1, at) for at in (positions, (positions - 1).clamp_min(0)))
         after_time = (last >= first_time) & ~is_first
         ends_segment = after_time & (written > 1) & (before < first_time)
+        begins_segment = after_time & ~ends_segment
+        # Whisper may leave a segment that it has begun to the next window, but ours are cut where none goes on.
+        goes_on = begins_segment & (last < speech_end)
         lowest = is_first * first_time + ends_segment * self._end
         earliest = tokens.amax(1, keepdim=True) + ~after_time  # timestamps are the highest ids, and no prompt has one
-        highest = torch.full_like(lowest, len(self._ids)).masked_fill(after_time & ~ends_segment, first_time - 1)
-        return lowest, earliest, highest.masked_fill(is_first, self._latest_start)
+        highest = torch.full_like(lowest, len(self._ids)).masked_fill(begins_segment, first_time - 1)
+        return lowest, earliest, highest.masked_fill(is_first, self._latest_start), goes_on
