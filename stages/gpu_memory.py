@@ -1,10 +1,11 @@
 """Keeps the stages that share a GPU from running each other out of memory."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
-from omnistage.stages.runner import Runner, StageContext
+from omnistage.stages.runner import StageContext
 
 log = logging.getLogger(__name__)
 GB = 2**30
@@ -12,13 +13,11 @@ UNSEEN_BYTES = GB  # the CUDA context, kernels and graphs of a process, which Py
 SLACK_BYTES = GB // 4  # a real step differs a little from the one that was rehearsed
 
 
-def hold_to_share(runner: Runner, context: StageContext) -> None:
+def hold_to_share(rehearse: Callable[[], bool], context: StageContext) -> None:
     """PyTorch keeps what the largest step took, so no neighbour can take it. It may then grow only within the share.
 
     A stage that outgrows its share is not held: it takes what its neighbours leave, which they do not need.
     """
-    if type(runner).rehearse is Runner.rehearse:  # it may not even use PyTorch's memory
-        return
     total = torch.cuda.mem_get_info()[1]
     share = total * context.gpu_share
 
@@ -30,7 +29,7 @@ def hold_to_share(runner: Runner, context: StageContext) -> None:
         allow(share - UNSEEN_BYTES - SLACK_BYTES)
     try:
         with torch.inference_mode():
-            if not runner.rehearse():
+            if not rehearse():
                 return allow(total)
         needed = torch.cuda.memory_reserved() + SLACK_BYTES
     except torch.OutOfMemoryError:
@@ -48,3 +47,9 @@ def hold_to_share(runner: Runner, context: StageContext) -> None:
         f"stage {context.stage!r}: its largest step does not fit its {share / GB:.1f} GiB of the GPU, so its largest "
         "requests may fail. Raise its `gpu` share, or lower max_pixels, max_audio_seconds or kv_cache_gb"
     )
+
+
+def reserved_share() -> float:
+    """Of the GPU, that this process holds and has in use."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1]

@@ -39,6 +39,7 @@ class Host:
         on_step: Callable[[int, float], None] = lambda jobs, seconds: None,
         side_threads: int = 2,
         group_cap: int | None = None,
+        set_up_thread: Callable[[], None] = lambda: None,
     ) -> None:
         self.runner = runner
         self.stopped: Future[None] = Future()
@@ -51,8 +52,8 @@ class Host:
         self._inbox: queue.SimpleQueue[tuple[float, Iterable[Command]] | None] = queue.SimpleQueue()
         self._stepping: tuple[float, list[Job]] | None = None  # since when, and whom the runner was offered
         self._outbox: list[Event] = []
-        self._side = ThreadPoolExecutor(side_threads, "prepare")
-        self.thread = threading.Thread(target=self._run, name="step", daemon=True)
+        self._side = ThreadPoolExecutor(side_threads, "prepare", set_up_thread)
+        self.thread = threading.Thread(target=self._run, args=[set_up_thread], name="step", daemon=True)
         self.thread.start()
 
     def post(self, commands: Iterable[Command]) -> None:
@@ -71,8 +72,9 @@ class Host:
         self._inbox.put(None)
         self.stopped.exception()
 
-    def _run(self) -> None:
+    def _run(self, set_up: Callable[[], None]) -> None:
         try:
+            set_up()
             busy = False
             while self._receive(wait=not busy):
                 self.step_began = time.monotonic()  # opening and closing may hang too

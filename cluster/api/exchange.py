@@ -131,7 +131,7 @@ class Exchange:
             yield batch
 
     async def _batches_of(self, index: int, flow: Flow) -> AsyncGenerator[Batch]:
-        async for values in backlogs(flow, flow.id in self._spoken, self.dispatcher.flows):
+        async for values in backlogs(flow, flow.id in self._spoken, self.dispatcher):
             yield index, values
 
 

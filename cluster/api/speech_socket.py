@@ -124,7 +124,7 @@ class _Session:
                 which = {"sentence_index": index, "format": config.response_format, "sample_rate": SAMPLE_RATE}
                 await self._socket.send_json({"type": "audio.start", "sentence_text": sentence, **which})
                 sound, before = SoundOut(config.response_format, config.speed), [_PAUSE] * bool(index)
-                async for chunks in backlogs(flow, True, self._dispatcher.flows):
+                async for chunks in backlogs(flow, True, self._dispatcher):
                     if data := await sound.write([*before, *(chunk.samples for chunk in chunks)], last=not chunks):
                         await self._socket.send_bytes(data)
                     before = []

@@ -1,7 +1,7 @@
 """A deployment joined with its graph and runners, and checked, before Ray starts or a weight is read."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,14 @@ class Blueprint:
         graph = self.graph.without(set(self.stages) - set(stage_ids))
         return replace(self, graph=graph, stages={stage.id: self.stages[stage.id] for stage in graph.stages})
 
+    def actors(self) -> list[list[StageBlueprint]]:
+        """The stages that each actor hosts, in the graph's order."""
+        shared = {id: group[0] for group in self.deployment.shared_actors for id in group}
+        actors: dict[str, list[StageBlueprint]] = {shared.get(id, id): [] for id in self.stages}
+        for stage in self.graph.ordered():
+            actors[shared.get(stage.id, stage.id)].append(self.stages[stage.id])
+        return list(actors.values())
+
     def download(self) -> None:
         for stage in self.stages.values():
             if stage.entry.declaration.download:
@@ -91,7 +99,24 @@ def draw_up(
     if lora := _lora_settings(deployment, graph):
         for name in (stage.id for stage in graph.stages if stage.runner in ADAPTED_RUNNERS):
             stages[name] = replace(stages[name], context=replace(stages[name].context, lora=lora))
-    return Blueprint(deployment, graph, stages, lora.modules if lora else ())
+    blueprint = Blueprint(deployment, graph, stages, lora.modules if lora else ())
+    for together in blueprint.actors():
+        _check_sharing({stage.context.stage: stage.placement for stage in together})
+    return blueprint
+
+
+def _check_sharing(placements: Mapping[str, StagePlacement]) -> None:
+    if len(placements) == 1:
+        return
+    first, *others = every = placements.values()
+    faults = {
+        "each must have one rank": any(own.ranks > 1 for own in every),
+        "give them the same `replicas`": any(own.replicas != first.replicas for own in others),
+        "give a `gpu` share to each of them, or to none": len({own.gpu is None for own in every}) > 1,
+        "their `gpu` shares must add up to at most 1": round(sum(own.gpu or 0 for own in every), 6) > 1,
+    }
+    for fault in filter(faults.get, faults):
+        raise ConfigError(f"the stages {listed(placements)} share an actor, so {fault}")
 
 
 def _lora_settings(deployment: Deployment, graph: Graph) -> LoraSettings | None:
@@ -121,8 +146,11 @@ def _graph(deployment: Deployment, registry: StageRegistry, opt_in: bool) -> Gra
         graph = registry.validate(facts.graph)
         off |= set() if opt_in else set(facts.opt_in) - set(deployment.stages)
     known = [stage.id for stage in graph.stages]
-    if unknown := set(deployment.stages) - set(known):
+    sharing = [id for group in deployment.shared_actors for id in group]
+    if unknown := {*deployment.stages, *sharing} - set(known):
         raise ConfigError(f"stage {min(unknown)!r}: the graph has no such stage, expected one of {listed(known)}")
+    if twice := [id for id in sharing if sharing.count(id) > 1]:
+        raise ConfigError(f"shared_actors has the stage {twice[0]!r} twice")
     # As in vLLM, an encoder whose media are all forbidden is not loaded.
     forbidden = {f"{REQUEST}:{kind}" for kind, most in deployment.limits.limit_mm_per_prompt.items() if not most}
     off |= {s.id for s in graph.stages if s.runner in ENCODER_RUNNERS and {b.source for b in s.inputs} <= forbidden}

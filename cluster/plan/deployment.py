@@ -110,6 +110,7 @@ class Deployment(Strict):
     lora_folder: str | None = None  # from which requests may load more
     placement_wait_s: float = Field(default=600, ge=0)
     stages: dict[str, StagePlacement] = Field(default_factory=dict)
+    shared_actors: list[list[str]] = []  # noqa: RUF012
     limits: Limits = Limits()
     server: ServerSettings = ServerSettings()
 

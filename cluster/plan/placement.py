@@ -11,6 +11,7 @@ import ray.cloudpickle
 
 from omnistage.cluster.plan.blueprint import Blueprint, StageBlueprint
 from omnistage.cluster.plan.deployment import Replicas
+from omnistage.stages.errors import ConfigError
 from omnistage.stages.runner import StageContext
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class StagePlan:
-    """All that a replica needs. The factory stays pickled, so that only the actor imports torch."""
+    """The factory stays pickled, so that only the actor imports torch."""
 
     context: StageContext
     factory: bytes
@@ -33,25 +34,57 @@ class StagePlan:
     gpu: float
     replicas: Replicas
     step_timeout_s: float | None
+    actor: tuple[str, ...]  # the stages that its actor hosts, in the graph's order
 
     @property
     def id(self) -> str:
         return self.context.stage
-
-    def size(self) -> tuple[float, float]:
-        """The GPUs and cores of one replica."""
-        return self.gpu * self.context.ranks, self.cpus * self.context.ranks
 
     def ranks_may_share_a_gpu(self) -> bool:
         """Ray fills one GPU before it takes the next."""
         return self.context.ranks > 1 and 0 < self.gpu <= 0.5
 
 
+@dataclass(frozen=True)
+class ActorPlan:
+    """All that a replica needs. Stages that share an actor have one rank, and the same device and `replicas`."""
+
+    stages: tuple[StagePlan, ...]
+
+    @property
+    def first(self) -> StagePlan:
+        return self.stages[0]
+
+    @property
+    def id(self) -> str:
+        return "+".join(self.first.actor)
+
+    @property
+    def cpus(self) -> float:
+        return round(sum(stage.cpus for stage in self.stages), 6)
+
+    @property
+    def gpu(self) -> float:
+        return round(sum(stage.gpu for stage in self.stages), 6)
+
+    def size(self) -> tuple[float, float]:
+        """The GPUs and cores of one replica."""
+        return self.gpu * self.first.context.ranks, self.cpus * self.first.context.ranks
+
+
+def actors_of(plans: Sequence[StagePlan]) -> list[ActorPlan]:
+    """The largest first: a small one must not take the only room that fits a large one."""
+    by_id = {plan.id: plan for plan in plans}
+    actors = [ActorPlan(tuple(map(by_id.__getitem__, ids))) for ids in dict.fromkeys(plan.actor for plan in plans)]
+    return sorted(actors, key=ActorPlan.size, reverse=True)
+
+
 def place(blueprint: Blueprint, nodes: Sequence[Node]) -> list[StagePlan]:
     deployment, stages = blueprint.deployment, list(blueprint.stages.values())
     gpus = int(sum(node.gpus for node in nodes))
     use_gpus = deployment.device == "cuda" or (deployment.device == "auto" and gpus > 0)
-    shares = _gpu_shares(stages, max(gpus, 1)) if use_gpus else {}
+    actors = [tuple(stage.context.stage for stage in together) for together in blueprint.actors()]
+    shares = _gpu_shares(blueprint.actors(), max(gpus, 1)) if use_gpus else {}
     # A cluster whose workers have not come yet is taken to bring a core for each rank.
     most_ranks = sum(_ranks(stage) for stage in stages)
     cores = max((node.cpus for node in nodes), default=0) or most_ranks
@@ -76,9 +109,13 @@ def place(blueprint: Blueprint, nodes: Sequence[Node]) -> list[StagePlan]:
             gpu_share=gpu,
         )
         factory, tensor_parallel = ray.cloudpickle.dumps(stage.entry.factory), stage.entry.declaration.tensor_parallel
+        actor = next(ids for ids in actors if context.stage in ids)
         plans.append(
-            StagePlan(context, factory, tensor_parallel, cpus, gpu, placement.replicas, placement.step_timeout_s)
+            StagePlan(context, factory, tensor_parallel, cpus, gpu, placement.replicas, placement.step_timeout_s, actor)
         )
+    for plan in plans:
+        if not plan.gpu and any(other.gpu for other in plans if other.actor == plan.actor):
+            raise ConfigError(f"stage {plan.id!r} runs on the CPU, so it cannot share an actor with one on a GPU")
     return plans
 
 
@@ -112,9 +149,9 @@ def shortfall(plans: Sequence[StagePlan], nodes: Sequence[Node]) -> str | None:
     """What is missing for the minimum replicas, packing the largest first; None if they fit."""
     cpus = [node.cpus for node in nodes]
     gpus = [[1.0] * int(node.gpus) + [node.gpus % 1] for node in nodes]
-    for plan in sorted(plans, key=StagePlan.size, reverse=True):
-        ranks = plan.context.ranks
-        for replica in range(plan.replicas.min):
+    for plan in actors_of(plans):
+        ranks = plan.first.context.ranks
+        for replica in range(plan.first.replicas.min):
             for index in range(len(nodes)):
                 left = _after_taking(gpus[index], plan.gpu, ranks)
                 if left is not None and cpus[index] + _SLACK >= plan.cpus * ranks:
@@ -138,15 +175,18 @@ def _after_taking(gpus: list[float], share: float, ranks: int) -> list[float] | 
     return left
 
 
-def _gpu_shares(stages: Sequence[StageBlueprint], gpus: int) -> dict[str, float]:
-    """For the stages that name no share: whole GPUs while they last, the heaviest first, then shares by weight."""
+def _gpu_shares(actors: Sequence[Sequence[StageBlueprint]], gpus: int) -> dict[str, float]:
+    """For the actors that name no share: whole GPUs while they last, the heaviest first, then shares by weight."""
+    stages = [stage for actor in actors for stage in actor]
     room = gpus - sum((stage.placement.gpu or 0) * _ranks(stage) for stage in stages)
-    waiting = [stage for stage in stages if stage.placement.gpu is None and _weight(stage)]
-    waiting.sort(key=_weight, reverse=True)
+    unplaced = [actor for actor in actors if actor[0].placement.gpu is None and _weight(*actor)]
+    unplaced.sort(key=lambda actor: _weight(*actor), reverse=True)
     shares = {}
-    while waiting and int(room + _SLACK) >= _ranks(waiting[0]) + (len(waiting) > 1):
-        stage = waiting.pop(0)
-        shares[stage.context.stage], room = 1.0, room - _ranks(stage)
+    while unplaced and int(room + _SLACK) >= _ranks(unplaced[0][0]) + (len(unplaced) > 1):
+        actor = unplaced.pop(0)
+        shares |= {stage.context.stage: _floor(_weight(stage) / _weight(*actor)) for stage in actor}
+        room -= _ranks(actor[0])
+    waiting = [stage for actor in unplaced for stage in actor if _weight(stage)]
     # Each GPU that is left may get its part of a stage's ranks, rounded up.
     left, each = max(1, int(room + _SLACK)), min(1, room)
     parts = sum((stage.placement.gpu or 0) % 1 * _ranks(stage) for stage in stages)
@@ -156,8 +196,8 @@ def _gpu_shares(stages: Sequence[StageBlueprint], gpus: int) -> dict[str, float]
     return shares | {s.context.stage: max(0.01, _floor(each * _weight(s) / load)) for s in waiting}
 
 
-def _weight(stage: StageBlueprint) -> float:
-    return stage.entry.declaration.gpu_weight
+def _weight(*stages: StageBlueprint) -> float:
+    return sum(stage.entry.declaration.gpu_weight for stage in stages)
 
 
 def _ranks(stage: StageBlueprint) -> int:

@@ -50,7 +50,7 @@ class Dispatcher:
         self.loaded_loras = loras or LoadedLoras()
         self.links = Links(service.namespace)
         self.flows: dict[str, Flow] = {}
-        self.warming_up = False
+        self.warming_up = self.behind_proxy = False
 
     def health(self) -> dict[str, bool]:
         return {stage.id: bool(self.links.of(stage.id)) for stage in self.service.graph.stages}

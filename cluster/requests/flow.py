@@ -1,6 +1,7 @@
 """One request on its way through the stages. It assigns the jobs, which then feed each other directly."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -50,7 +51,7 @@ class Flow:
         id: str,
         hops: Sequence[Hop],
         wanted: Collection[str],
-        choose: Callable[[str], Link],
+        choose: Callable[[list[str]], dict[str, Link]],
         standing: Standing,
         deadline_s: float,
         on_end: Callable[["Flow"], None],
@@ -62,9 +63,10 @@ class Flow:
         self.ending: Ending | None = None
         self.error: Exception | None = None
         self._hops, self._wanted, self._standing, self._on_end = hops, wanted, standing, on_end
-        self._legs = {hop.stage: _Leg(choose(hop.stage)) for hop in hops}
+        links = choose([hop.stage for hop in hops])
+        self._legs = {hop.stage: _Leg(links[hop.stage]) for hop in hops}
         self._unread: deque[Output] = deque()
-        self._changed = asyncio.Event()
+        self._changed, self._ended = asyncio.Event(), asyncio.Event()
         self._held = False
         late = DeadlineError(f"the request passed max_request_seconds, which is {deadline_s:g}")
         self._deadline = asyncio.get_running_loop().call_later(deadline_s, self._end, "failed", late)
@@ -126,6 +128,12 @@ class Flow:
         """Lets a stream join its backlog into one write."""
         return bool(self._unread)
 
+    async def pause(self, seconds: float) -> None:
+        """Returns early when the request ends."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._ended.wait()
+
     def on_news(self, stage: str, news: News) -> None:
         if isinstance(news, Chunk):
             self._unread.append(Output(f"{stage}:{news.stream}", news.value))
@@ -169,6 +177,7 @@ class Flow:
         self.record.outcome, self.record.seconds = outcome_of(error) if error else ending, time.monotonic() - self.began
         self.record.error, self.record.culprit = str(error or ""), culprit
         self._deadline.cancel()
+        self._ended.set()
         self._changed.set()
         for leg in self._legs.values():
             leg.link.leave(self.id, leg.done)

@@ -36,7 +36,7 @@ class Link:
 
     def __init__(self, name: str, actor: Any, is_replaced: Callable[[str], bool]) -> None:
         self.name, self.actor, self._is_replaced = name, actor, is_replaced
-        self.stage = name.partition(":")[0]
+        self.stage, _, self.replica = name.partition(":")
         self.declaration: Declaration | None = None  # known once the runner has loaded
         self.draining = False
         self.load = 0
@@ -44,6 +44,10 @@ class Link:
         self._client, self._serials = uuid.uuid4().hex, itertools.count(1)
         self._listeners: dict[str, Listener] = {}
         self.orders = Sender[Order](lambda orders: actor.submit.remote(self._client, orders))
+
+    @property
+    def has_prefixes(self) -> bool:
+        return self.declaration is not None and self.declaration.kind == "autoregressive"
 
     def join(self, request: str, listener: Listener) -> JobAddress:
         """Jobs must be assigned in the order in which they joined."""
@@ -117,12 +121,14 @@ class Links:
             raise UnavailableError(f"stage {stage!r} has no replica that is ready")
         return links
 
-    def choose(self, stage: str, affinity: bytes) -> Link:
-        """Every pipeline ranks the replicas alike for one key, so they agree on who holds a prefix."""
-        links = sorted(self.require(stage), key=lambda link: hashlib.sha256(link.name.encode() + affinity).digest())
-        has_prefixes = links[0].declaration and links[0].declaration.kind == "autoregressive"
-        bearable = min(link.load for link in links) + (_AFFINITY_SLACK if has_prefixes else 0)
-        return next(link for link in links if link.load <= bearable)
+    def choose(self, stages: Iterable[str], affinity: bytes) -> dict[str, Link]:
+        """A request stays in one actor for all the stages that share it. One that holds prefixes picks the actor."""
+        chosen: dict[str, Link] = {}
+        for stage in sorted(stages, key=lambda stage: not self.require(stage)[0].has_prefixes):
+            links = self.require(stage)
+            beside = [link for link in links if any(link.replica == other.replica for other in chosen.values())]
+            chosen[stage] = _best(beside or links, affinity)
+        return chosen
 
     async def why_down(self, stages: Iterable[str]) -> dict[str, str]:
         """For those of them whose last load failed."""
@@ -155,3 +161,10 @@ class Links:
     async def _keep(self, link: Link) -> None:
         await link.run()
         del self._links[link.name]
+
+
+def _best(links: list[Link], affinity: bytes) -> Link:
+    """Every pipeline ranks the replicas alike for one key, so they agree on who holds a prefix."""
+    links = sorted(links, key=lambda link: hashlib.sha256(link.name.encode() + affinity).digest())
+    bearable = min(link.load for link in links) + (_AFFINITY_SLACK if links[0].has_prefixes else 0)
+    return next(link for link in links if link.load <= bearable)

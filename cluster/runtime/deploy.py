@@ -67,7 +67,7 @@ def deploy(
                 serve.run_many(
                     [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
                 )
-            _wait_until_running(service, progress)
+            _wait_until_running(service, plans, progress)
             yield service
         finally:
             if not ray_cluster.is_last_user_of_embedded():  # that one goes down whole, which is quicker
@@ -163,15 +163,15 @@ def _wait_for_room(blueprint: Blueprint, progress: Progress) -> list[StagePlan]:
         time.sleep(1)
 
 
-def _wait_until_running(service: Service, progress: Progress) -> None:
-    names = {serve_app.deployment_name(stage.id): stage.id for stage in service.graph.stages}
+def _wait_until_running(service: Service, plans: list[StagePlan], progress: Progress) -> None:
+    names = {plan.id: serve_app.deployment_name(plan) for plan in plans}
     while (status := ray_internals.application_status(service.namespace)).app_status.status != "RUNNING":
-        for failure in load_failures.read(service.namespace, names.values()).values():
+        for failure in load_failures.read(service.namespace, names).values():
             raise failure
         if status.app_status.status == "DEPLOY_FAILED":
             messages = "\n".join(state.message for state in (status.app_status, *status.deployment_statuses))
             raise StageError(f"the deployment did not start: {messages.strip()}")
         healthy = {state.name for state in status.deployment_statuses if state.status == "HEALTHY"}
-        if loading := [stage for name, stage in names.items() if name not in healthy]:
+        if loading := [stage for stage, name in names.items() if name not in healthy]:
             progress(f"Loading {', '.join(loading)}")
         time.sleep(0.25)

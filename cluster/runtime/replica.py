@@ -11,7 +11,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from omnistage.cluster.plan.placement import StagePlan
+from omnistage.cluster.named_actors import actor_name
+from omnistage.cluster.plan.placement import ActorPlan
 from omnistage.cluster.runtime import scaling
 from omnistage.cluster.telemetry import load_failures
 from omnistage.cluster.worker.actors import actor_class
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 class StageReplica:
     """Requests go straight to rank 0, which pipelines find by name: a Serve handle costs five times as much."""
 
-    async def __init__(self, plan: StagePlan, namespace: str, *other_stages: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, plan: ActorPlan, namespace: str, *other_stages: Any) -> None:  # type: ignore[misc]
         """Serve would give up after three failures, so the replica keeps trying by itself."""
         self._plan = plan
         self._actors: list[Any] = []
@@ -34,10 +35,10 @@ class StageReplica:
         self._load, pause = 0, 2
         while failure := await self._start_actors(namespace):
             log.error("%s; trying again in %d s", failure, pause)
-            await asyncio.to_thread(load_failures.post, namespace, plan.id, failure)
+            await asyncio.to_thread(load_failures.post, namespace, plan.first.actor, failure)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_S)
-        await asyncio.to_thread(load_failures.post, namespace, plan.id, None)
+        await asyncio.to_thread(load_failures.post, namespace, plan.first.actor, None)
         self._watch = asyncio.create_task(self._watch_actors())
 
     async def check_health(self) -> None:
@@ -56,16 +57,19 @@ class StageReplica:
     async def _start_actors(self, namespace: str) -> ConfigError | StageError | None:
         plan, self._actors, self._fault = self._plan, [], None
         self._meeting_place = tempfile.TemporaryDirectory(prefix="omnistage-ranks-")
-        rendezvous = f"{self._meeting_place.name}/store" if plan.context.ranks > 1 else ""
+        ranks, replica = plan.first.context.ranks, uuid.uuid4().hex[:8]
+        rendezvous = f"{self._meeting_place.name}/store" if ranks > 1 else ""
         group = ray.util.get_current_placement_group()
-        for rank in range(plan.context.ranks):
-            own = replace(plan, context=replace(plan.context, rank=rank, rendezvous=rendezvous))
-            options = {} if rank else {"name": f"{plan.id}:{uuid.uuid4().hex[:8]}", "namespace": namespace}
+        for rank in range(ranks):
+            own = ActorPlan(
+                tuple(replace(s, context=replace(s.context, rank=rank, rendezvous=rendezvous)) for s in plan.stages)
+            )
+            options = {} if rank else {"name": actor_name(plan.first.actor, replica), "namespace": namespace}
             strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
             self._actors.append(
                 actor_class(own)
                 .options(num_cpus=plan.cpus, num_gpus=plan.gpu, scheduling_strategy=strategy, **options)
-                .remote(own, namespace)
+                .remote(own, namespace, replica)
             )
         try:
             await asyncio.gather(*(actor.load.remote() for actor in self._actors))

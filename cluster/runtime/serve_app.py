@@ -11,7 +11,7 @@ from ray.serve.config import DeploymentActorConfig
 from omnistage.cluster.api.client_secrets import ClientSecrets
 from omnistage.cluster.api.front import Address
 from omnistage.cluster.plan.blueprint import Blueprint
-from omnistage.cluster.plan.placement import StagePlan
+from omnistage.cluster.plan.placement import ActorPlan, StagePlan, actors_of
 from omnistage.cluster.requests.dispatcher import Service
 from omnistage.cluster.runtime import scaling
 from omnistage.cluster.runtime.replica import StageReplica
@@ -24,8 +24,9 @@ _INGRESS_TARGET = 64  # requests in flight for each ingress replica
 _QUIET_LOGS = {"enable_access_log": False}
 
 
-def deployment_name(stage: str) -> str:
-    return "stage-" + re.sub(r"[^\w.-]", lambda odd: f"%{ord(odd[0]):x}", stage)
+def deployment_name(plan: StagePlan) -> str:
+    """After the first stage of its actor."""
+    return "stage-" + re.sub(r"[^\w.-]", lambda odd: f"%{ord(odd[0]):x}", plan.actor[0])
 
 
 def describe(blueprint: Blueprint, prefix: str = "omnistage") -> Service:
@@ -37,7 +38,7 @@ def describe(blueprint: Blueprint, prefix: str = "omnistage") -> Service:
 
 def bind_stages(plans: Sequence[StagePlan], service: Service) -> Any:
     """Serve wants one root, so the last stage is given the others."""
-    *others, last = _largest_first(plans)
+    *others, last = actors_of(plans)
     return _bind(last, service, *(_bind(plan, service) for plan in others))
 
 
@@ -68,25 +69,21 @@ def bind_server(
         graceful_shutdown_wait_loop_s=0.2,
         logging_config=_QUIET_LOGS,
     )
-    stages = [_bind(plan, service) for plan in _largest_first(plans)]
+    stages = [_bind(plan, service) for plan in actors_of(plans)]  # Serve places them in this order
     on_gpu = any(plan.gpu for plan in plans)  # a CPU compiles nothing, and its requests are slow
     return ingress.bind(service, settings, api_key, ClientSecrets(), address, on_gpu, *stages)
 
 
-def _largest_first(plans: Sequence[StagePlan]) -> list[StagePlan]:
-    """Serve places deployments in this order, and a small one must not take the only room that fits a large one."""
-    return sorted(plans, key=StagePlan.size, reverse=True)
-
-
-def _bind(plan: StagePlan, service: Service, *others: Any) -> Any:
+def _bind(plan: ActorPlan, service: Service, *others: Any) -> Any:
     # Ray refuses an empty bundle, so a stage that asks for nothing holds a token amount of memory.
     bundle = {name: amount for name, amount in (("CPU", plan.cpus), ("GPU", plan.gpu)) if amount} or {"memory": 1}
+    max_batch = min(stage.context.max_batch for stage in plan.stages)
     return serve.deployment(
         StageReplica,
-        name=deployment_name(plan.id),
-        **scaling.serve_options(plan.replicas, max(2, plan.context.max_batch / 2)),
+        name=deployment_name(plan.first),
+        **scaling.serve_options(plan.first.replicas, max(2, max_batch / 2)),
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=[bundle] * plan.context.ranks,
+        placement_group_bundles=[bundle] * plan.first.context.ranks,
         placement_group_strategy="STRICT_PACK",
         health_check_period_s=1,
         graceful_shutdown_timeout_s=DRAIN_S,

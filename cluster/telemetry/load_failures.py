@@ -7,9 +7,10 @@ from omnistage.cluster import ray_internals
 from omnistage.stages.errors import ConfigError, StageError
 
 
-def post(namespace: str, stage: str, failure: ConfigError | StageError | None) -> None:
+def post(namespace: str, stages: Iterable[str], failure: ConfigError | StageError | None) -> None:
     note = json.dumps({"config": isinstance(failure, ConfigError), "message": str(failure)}) if failure else None
-    ray_internals.write_note(namespace, stage, note)
+    for stage in stages:
+        ray_internals.write_note(namespace, stage, note)
 
 
 def read(namespace: str, stages: Iterable[str]) -> dict[str, ConfigError | StageError]:

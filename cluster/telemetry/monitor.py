@@ -105,7 +105,7 @@ class Monitor:
         """A replica gives none until it has loaded."""
         try:
             async with asyncio.timeout(_SCRAPE_S):
-                loaded = families = await self._replicas[name].metrics.remote()
+                loaded = families = await self._replicas[name].metrics.remote(name.partition(":")[0])
         except ray.exceptions.RayTaskError as error:
             self._log(LogLine("no_metrics", f"replica {name} gave no metrics: {error.cause!r}", {"replica": name}))
             loaded, families = True, []

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from omnistage.cluster.worker.bundles import Bundle
 from omnistage.cluster.worker.protocol import Delivery
 from omnistage.cluster.worker.sender import Sender
 
 log = logging.getLogger(__name__)
-FindActor = Callable[[str], Awaitable[Any]]
+FeedCall = Callable[[list[Delivery]], Awaitable[None]]
 
 
 class Outgoing(NamedTuple):
@@ -19,19 +19,19 @@ class Outgoing(NamedTuple):
 
 
 class Feeder:
-    def __init__(self, find_actor: FindActor) -> None:
-        self._find_actor = find_actor
+    def __init__(self, find_feed: Callable[[str], Awaitable[FeedCall]]) -> None:
+        self._find_feed = find_feed
         self._senders: dict[str, Sender[Outgoing]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def to(self, replica: str) -> Sender[Outgoing]:
         """The first call for a replica begins to look for it."""
         if replica not in self._senders:
-            finding = asyncio.ensure_future(self._find_actor(replica))
+            finding = asyncio.ensure_future(self._find_feed(replica))
 
             async def deliver(batch: list[Outgoing]) -> None:
                 try:
-                    await (await finding).feed.remote(Bundle(each.delivery for each in batch))
+                    await (await finding)(Bundle(each.delivery for each in batch))
                 except Exception:
                     self._senders[replica].send(batch)
                     raise

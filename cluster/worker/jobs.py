@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from omnistage.cluster.telemetry.metrics import StageMeters
 from omnistage.cluster.worker import tensors
 from omnistage.cluster.worker.bundles import Bundle
-from omnistage.cluster.worker.feeder import Feeder, FindActor, Outgoing
+from omnistage.cluster.worker.feeder import FeedCall, Feeder, Outgoing
 from omnistage.cluster.worker.protocol import (
     Assign,
     Delivery,
@@ -22,6 +22,7 @@ from omnistage.cluster.worker.protocol import (
     Undelivered,
     Watch,
 )
+from omnistage.stages.chunks import Text
 from omnistage.stages.errors import StageError
 from omnistage.stages.host import Host
 from omnistage.stages.messages import Cancel, Chunk, Command, End, Event, Finished
@@ -29,6 +30,7 @@ from omnistage.stages.runner import Declaration
 from omnistage.stages.stopwatch import Times
 
 HEARTBEAT_S = 1.0
+_BUSY_JOBS, _GATHERING_S = 32, 0.025  # with so many streams the ingress pauses for longer between its writes
 _LEASE_S = 30.0  # a pipeline that has not polled for this long is dead
 
 
@@ -56,17 +58,26 @@ class _Client:
     early: dict[int, list[Chunk | End]] = field(default_factory=dict)  # what overtook its job's assignment
     watched: set[str] = field(default_factory=set)  # requests
 
-    def tell(self, news: News) -> None:
+    def tell(self, news: News, can_wait: bool = False) -> None:
+        if not can_wait:
+            self.filled.set()
+        elif not self.news:
+            asyncio.get_running_loop().call_later(_GATHERING_S, self._hurry, self.news)
         self.news.append(news)
-        self.filled.set()
+
+    def _hurry(self, news: list[News]) -> None:
+        if news is self.news:  # no poll has taken it
+            self.filled.set()
 
 
 class _Assignment:
-    def __init__(self, assign: Assign, client: _Client) -> None:
+    def __init__(self, assign: Assign, client: _Client, is_here: Callable[[str], bool]) -> None:
         self.request, self.client, self.terminals = assign.opening.job, client, assign.terminals
         self.feeds: dict[str, list[Feed]] = {}
         for feed in assign.feeds:
             self.feeds.setdefault(feed.port, []).append(feed)
+        leaving = self.terminals.union(feed.port for feed in assign.feeds if not is_here(feed.to.replica))
+        self.staying = self.feeds.keys() - leaving  # ports
         self.silent = set(assign.opening.inputs)  # inputs with no chunk and no end yet
         self.backlog: list[Command] = [assign.opening]
         self.assigned = time.monotonic()
@@ -91,9 +102,11 @@ class _Assignment:
 class JobTable:
     """Lives on one event loop. Its coroutines are the calls that pipelines and other workers make."""
 
-    def __init__(self, find_actor: FindActor) -> None:
+    def __init__(self, find_actor: Callable[[str], Awaitable[Any]], replica: str | None = None) -> None:
+        """Its stages' replicas are named `stage:replica`."""
         self.stages: dict[str, HostedStage] = {}
-        self._feeder = Feeder(find_actor)
+        self._find_actor, self._replica = find_actor, replica
+        self._feeder = Feeder(self._find_feed)
         self._clients: dict[str, _Client] = {}
         self._jobs: dict[JobKey, _Assignment] = {}  # a job stays until it is done, or its pipeline cancels it
         self._lines: dict[tuple[str, int], list[Delivery]] = {}  # of the jobs whose tensors are being fetched
@@ -144,7 +157,7 @@ class JobTable:
         return PollReply(Bundle(news), sum(key.stage == own.stage for key in self._jobs), self._draining.is_set())
 
     async def active(self) -> int:
-        return sum(len(stage.active) for stage in self.stages.values())
+        return len(set[str]().union(*(stage.active for stage in self.stages.values())))
 
     async def retiring(self) -> None:
         """Returns when the replica is stopped on purpose; if it dies, the call fails."""
@@ -184,6 +197,16 @@ class JobTable:
             else:
                 self._pass_on(job, event)
 
+    def stays_here(self, stage: str, chunk: Chunk) -> bool:
+        """Whether only this process reads it. A host's thread may ask."""
+        return (job := self._jobs.get(JobKey(chunk.job, stage))) is not None and chunk.stream in job.staying
+
+    def _is_here(self, replica: str) -> bool:
+        return replica.partition(":")[2] == self._replica
+
+    async def _find_feed(self, replica: str) -> FeedCall:
+        return self.feed if self._is_here(replica) else (await self._find_actor(replica)).feed.remote
+
     def _progress_of(self, client: _Client) -> Iterator[Progress]:
         for request in list(client.watched):
             if (job := self._jobs.get(JobKey(request, client.stage))) is None or job.ended:
@@ -222,7 +245,9 @@ class JobTable:
         if isinstance(message, End):
             job.feeds.pop(message.stream, None)
         elif message.stream in job.terminals:
-            job.client.tell(message)
+            # Answering a poll takes the interpreter from the step for as long as a dozen tokens do.
+            busy = len(self.stages[job.client.stage].active) >= _BUSY_JOBS
+            job.client.tell(message, can_wait=busy and message.number > 0 and type(message.value) is Text)
 
     def _obey(self, client: _Client, orders: Iterable[Order]) -> None:
         commands = [command for order in orders for command in self._commands_for(client, order)]
@@ -232,7 +257,7 @@ class JobTable:
     def _commands_for(self, client: _Client, order: Order) -> list[Command]:
         """The host hears of a job only once it can begin."""
         if isinstance(order, Assign):
-            job = self._jobs[JobKey(order.opening.job, client.stage)] = _Assignment(order, client)
+            job = self._jobs[JobKey(order.opening.job, client.stage)] = _Assignment(order, client, self._is_here)
             client.serial = order.serial
             for feed in order.feeds:
                 self._feeder.to(feed.to.replica)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Awaitable, Callable
@@ -56,30 +57,54 @@ def pack(value: Any, promise: Promise | None = None) -> Any:
     )
 
 
-def pack_events(events: list[Event], promise: Promise | None) -> list[Event]:
-    """A step's small tensors share one object too: a burst of prompts gives two each."""
+def pack_events(
+    events: list[Event], promise: Promise | None, stays: Callable[[Chunk], bool] = lambda chunk: False
+) -> list[Event]:
+    """A step's small tensors share one object too: a burst of prompts gives two each.
+
+    Those of a chunk that `stays` in this process are only copied.
+    """
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    staying = {at for at, event in enumerate(events) if isinstance(event, Chunk) and stays(event)}
     small = {
         at: event.value
         for at, event in enumerate(events)
         if isinstance(event, Chunk) and isinstance(event.value, tensor) and event.value.nbytes <= _MOST_SHARED_BYTES
+        if at not in staying
     }
     try:
         shared = dict(zip(small, pack(list(small.values()), promise))) if small else {}
     except Exception:
         shared = {}  # each is tried alone
+    store = functools.partial(pack, promise=promise)
     return [
-        event._replace(value=shared[at]) if isinstance(event, Chunk) and at in shared else _packed(event, promise)
+        event._replace(value=shared[at])
+        if isinstance(event, Chunk) and at in shared
+        else _packed(event, _copied if at in staying else store)
         for at, event in enumerate(events)
     ]
 
 
-def _packed(event: Event, promise: Promise | None) -> Event:
+def _copied(value: Any) -> Any:
+    """Its reader gets tensors of its own on the host, as it would from another actor."""
+    if not (torch := sys.modules.get("torch")):
+        return value
+
+    def copy(tensor: Any) -> Any:
+        if _is_row(tensor):
+            return _wrap(tensor, [])
+        pinned = tensor.nbytes <= _MOST_PINNED_BYTES and torch.cuda.is_initialized()
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned).copy_(tensor.detach())
+
+    return _replace(value, torch.Tensor, copy)
+
+
+def _packed(event: Event, pack: Callable[[Any], Any]) -> Event:
     """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
     if not isinstance(event, Chunk):
         return event
     try:
-        value = pack(event.value, promise)
+        value = pack(event.value)
     except Exception as error:
         log.exception("request %s failed", event.job)
         unsent = StageError(f"its output {event.stream!r} could not be stored: {type(error).__name__}")
@@ -146,12 +171,16 @@ def _unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
 def _wrap(tensor: Any, stored: list[Any]) -> PackedTensor:
     """A row goes with each token, so it takes no torch call: each would hand the interpreter to another thread."""
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
-    if len(shape) < 2 or not tensor.nbytes or (shape[0] == 1 and tensor.nbytes <= 65536):
+    if _is_row(tensor):
         if not (tensor.is_cpu and tensor.is_contiguous()):
             tensor = tensor.cpu().contiguous()
         return PackedTensor(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), dtype, shape)
     stored.append(tensor)
     return PackedTensor(None, dtype, shape, len(stored) - 1)
+
+
+def _is_row(tensor: Any) -> bool:
+    return tensor.ndim < 2 or not tensor.nbytes or (tensor.shape[0] == 1 and tensor.nbytes <= 65536)
 
 
 def _as_bytes(tensor: Any) -> np.ndarray:

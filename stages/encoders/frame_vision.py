@@ -16,4 +16,4 @@ class FrameVision(QwenVision):
         least, most = self._pixel_range(size)
         most = min(most, self._most_pixels, self._half_context // -(-len(clip.times) // merged))
         most = min(most, LOW_DETAIL_PIXELS) if low_detail else most
-        return (self._resized(frame, min(least, most), most) for frame in clip.frames)
+        return (self._resized(self._bytes(frame), min(least, most), most) for frame in clip.frames)

@@ -24,11 +24,12 @@ from omnistage.stages.llm.transfers import upload
 from omnistage.stages.media.video import Clip
 from omnistage.stages.weights.reader import Weights
 
-_MOST_PINNED_PIXELS = 2**21  # PyTorch never gives pinned memory back
+_MOST_PINNED_PIXELS = 2**22  # an A4 page at 200 dpi; PyTorch never gives pinned memory back
+_MOST_SHRINKING = 4  # a picture with more than so many times its final pixels would be too large to keep waiting
 
 
 class QwenVision(VisionEncoder):
-    """Pictures are resized on the host as bytes, and normalised and cut into patches on the device."""
+    """Pictures go to the device as bytes, and are normalised and cut into patches there. A GPU resizes them too."""
 
     towers: ClassVar[Mapping[str, str]]  # for each model type, the name of its tower's class
     processor_name: ClassVar[str] = "Qwen2VLImageProcessor"
@@ -62,6 +63,7 @@ class QwenVision(VisionEncoder):
         self._vision = vision = config.vision_config
         self.placeholder, self._row_side = config.image_token_id, vision.patch_size * vision.spatial_merge_size
         self._processor = self.load_processor(checkpoint)
+        self.resizes_on_device = self.device.type == "cuda" and not checkpoint.traced
         # A medium may take at most half of the context, so that the checkpoint's limit never fills it.
         self._half_context = config.text_config.max_position_embeddings // 2 * self._row_side**2
         allowed = (self.max_pixels or 0) * self.frames_counted or self._processor.size["longest_edge"]
@@ -86,7 +88,12 @@ class QwenVision(VisionEncoder):
     def preprocess_picture(self, picture: Image.Image, low_detail: bool) -> Prepared:
         most = min(self._most_pixels, LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else self._most_pixels
         least, _ = self._pixel_range(self._processor.size, self.frames_counted)
-        return self._prepared(self._resized(picture, min(most, least), most))
+        pixels, bounds = self._bytes(picture), (min(most, least), most)
+        if self.resizes_on_device:
+            outline = self._resized(pixels[:0], *bounds)  # it has only a size
+            if pixels[0].numel() <= min(_MOST_SHRINKING * outline.shape[1:].numel(), 4 * _MOST_PINNED_PIXELS):
+                return replace(self._prepared(outline), inputs={"pixels": pixels, "outline": outline})
+        return self._prepared(self._resized(pixels, *bounds))
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         if isinstance(self._tower, WindowedTower):
@@ -128,21 +135,32 @@ class QwenVision(VisionEncoder):
 
     def _cut(self, items: Sequence[Prepared]) -> tuple[Tensor, Tensor]:
         """The patches, and on the host each item's count of frames, rows and columns of them."""
-        pictures = [item.inputs["pixels"] for item in items]
+        pictures = [self._fitted_to(**item.inputs) for item in items]
         grid = [(len(pixels), *(side // self._vision.patch_size for side in pixels.shape[-2:])) for pixels in pictures]
         return torch.cat([self._patches(pixels) for pixels in pictures]), torch.tensor(grid)
+
+    def _fitted_to(self, pixels: Tensor, outline: Tensor | None = None) -> Tensor:
+        """Rounds after each direction, as the host does for bytes."""
+        from torchvision.transforms.v2.functional import resize
+
+        if outline is None or outline.shape[2:] == pixels.shape[2:]:
+            return pixels
+        rgb = upload(pixels, self.device, torch.uint8)[:, :3].to(torch.float32, memory_format=torch.contiguous_format)
+        for size in ([pixels.shape[2], outline.shape[3]], list(outline.shape[2:])):
+            rgb = resize(rgb, size, int(self._processor.resample)).round_().clamp_(0, 255)
+        return rgb.to(torch.uint8)
 
     def _pixel_range(self, size: Any, frames: int = 1) -> tuple[int, int]:
         """The least and the most that were asked for, or else a processor's `size`, which counts so many frames."""
         least, most = (self._bounds.get(key, 0) * frames for key in ("min_pixels", "max_pixels"))
         return least or size["shortest_edge"], most or size["longest_edge"]
 
-    def _resized(self, picture: Image.Image, least: int, most: int) -> Tensor:
+    def _resized(self, pixels: Tensor, least: int, most: int) -> Tensor:
         from transformers.image_utils import SizeDict
 
         size = SizeDict(shortest_edge=least, longest_edge=most)
         return self._processor.resize(
-            self._bytes(picture), size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
+            pixels, size, self._processor.resample, self._row_side, temporal_factor=self.frames_counted
         )
 
     def _bytes(self, picture: Image.Image) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
@@ -95,10 +94,10 @@ class OvisVision(FrameVision):
     def finish(self, medium: Medium, pieces: list[Piece]) -> list[Piece]:
         return [self._enclosed(piece) for piece in super().finish(medium, pieces)]
 
-    def _resized(self, picture: Image.Image, least: int, most: int) -> Tensor:
+    def _resized(self, pixels: Tensor, least: int, most: int) -> Tensor:
         """The processor would round the short side of a sliver down to nothing."""
-        one_row_across = math.ceil(max(picture.size) / min(picture.size) + 1) * self._row_side**2
-        return super()._resized(picture, least, max(most, one_row_across))
+        one_row_across = math.ceil(max(pixels.shape[2:]) / min(pixels.shape[2:]) + 1) * self._row_side**2
+        return super()._resized(pixels, least, max(most, one_row_across))
 
     def _enclosed(self, piece: Piece) -> Piece:
         kind, first = ("video", 2) if piece.video else ("image", 0)

@@ -55,9 +55,12 @@ def _route(
     scores: tl.tensor, bias: tl.tensor, gains: tl.tensor, takers: tl.tensor, least_sum: tl.tensor, shares: tl.tensor,
     counts: tl.tensor, queues: tl.tensor, tiles: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALISE: tl.constexpr, SIGMOID: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, ALONE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Queues each (token, choice) pair with its expert. Every ROWS-th pair of a queue opens a tile."""
+    """Queues each (token, choice) pair with its expert. Every ROWS-th pair of a queue opens a tile.
+
+    A token that is ALONE needs no zeros in `counts`, whose filling would keep the kernels from starting early.
+    """
     await_inputs(EARLY)
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     score = tl.load(scores + token * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
@@ -85,10 +88,15 @@ def _route(
         chosen &= tl.load(takers + token) != 0
     pair = token * TOP_K + choice
     tl.store(shares + pair, weight, chosen)
-    place = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+    if ALONE:
+        place, opens, tile = tl.zeros_like(expert), chosen, choice
+        tl.store(counts + expert, 1, chosen)
+        tl.store(counts + EXPERTS, tl.sum(chosen.to(tl.int32)))
+    else:
+        place = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+        opens = chosen & (place % ROWS == 0)
+        tile = tl.atomic_add(counts + EXPERTS + expert * 0, 1, opens, sem="relaxed")
     tl.store(queues + expert * tokens + place, pair, chosen)
-    opens = chosen & (place % ROWS == 0)
-    tile = tl.atomic_add(counts + EXPERTS + expert * 0, 1, opens, sem="relaxed")
     tl.store(tiles + tile, expert * tokens + place, opens)
 
 
@@ -164,13 +172,25 @@ def _packed_product(
         tl.store(out + pair[:, None] * N + n[None, :], total, filled[:, None] & (n[None, :] < N))
 
 
-def _tiling(pairs: int, experts: int, wide: bool) -> tuple[int, int, int, int]:
-    """Rows, columns and depth of a tile, and pipeline stages. Few pairs need narrow tiles to fill the GPU."""
+@jit
+def _sum_choices(
+    choices: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    await_inputs(EARLY, AT_ONCE=True)
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        total += tl.load(choices + (token * TOP_K + choice) * N + n, n < N, 0.0).to(tl.float32)
+    tl.store(out + token * N + n, total, n < N)
+
+
+def _tiling(pairs: int, experts: int, wide: bool) -> tuple[int, int, int, int, int]:
+    """Rows, columns and depth of a tile, pipeline stages and warps. Few pairs need narrow tiles to fill the GPU."""
     if wide:
-        return 16, 32, 32, 1
+        return 16, 32, 32, 1, 4
     if pairs <= 32:
-        return 16, 32, 128, 5
-    return (16, 64, 128, 3) if pairs <= 16 * experts else (64, 64, 64, 4)
+        return 16, 32, 128, 5, 4
+    return (16, 64, 128, 3, 4) if pairs <= 16 * experts else (64, 64, 64, 4, 4)
 
 
 def mix_experts_triton(
@@ -179,15 +199,15 @@ def mix_experts_triton(
 ) -> Tensor:  # fmt: skip
     tokens, top_k, (experts, hidden, inner) = len(x), routing.top_k, down.shape
     pairs, early = tokens * top_k, early_start(x.device)
-    rows, block_n, block_k, stages = _tiling(pairs, experts, x.element_size() > 2)
+    rows, block_n, block_k, stages, warps = _tiling(pairs, experts, x.element_size() > 2)
     most_tiles = min(pairs, pairs // rows + experts)
     shares = x.new_empty(pairs, dtype=torch.float32)
-    counts = x.new_zeros(experts + 1, dtype=torch.int32)  # pairs of each expert, then tiles in all
+    counts = (x.new_zeros if tokens > 1 else x.new_empty)(experts + 1, dtype=torch.int32)  # of each expert, then tiles
     queued = shares, counts, counts.new_empty(experts * tokens), counts.new_empty(most_tiles), tokens
     _route[(tokens,)](
         scores, routing.bias, routing.gains, takers, routing.least_sum, *queued,
-        experts, top_k, routing.renormalise, routing.sigmoid, max(32, power_of_two(experts)), rows, num_warps=1,
-        **early,
+        experts, top_k, routing.renormalise, routing.sigmoid, max(32, power_of_two(experts)), rows, tokens == 1,
+        num_warps=1, **early,
     )  # fmt: skip
     activated, out = x.new_empty(pairs, inner), (x.new_empty if takers is None else x.new_zeros)(tokens, top_k, hidden)
     for source, weights, target, first in ((x, gate_up, activated, True), (activated, down, out, False)):
@@ -201,6 +221,8 @@ def mix_experts_triton(
             )
         else:
             _expert_product[(blocks(n, block_n), most_tiles)](
-                source, weights, *shared, block_n, block_k, num_stages=stages, **early
+                source, weights, *shared, block_n, block_k, num_stages=stages, num_warps=warps, **early
             )
-    return out.sum(1)
+    mixed = x.new_empty(tokens, hidden)
+    _sum_choices[(tokens, blocks(hidden, 512))](out, mixed, top_k, hidden, 512, num_warps=2, **early)
+    return mixed

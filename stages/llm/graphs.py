@@ -26,13 +26,15 @@ class Graphs(Generic[Result]):
         self.sizes = sizes
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Result]] = {}
         gc.collect()  # freeing an earlier graph in the middle of a capture would spoil it
-        pool = torch.cuda.graph_pool_handle()
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
+        # Graphs that were captured on one stream share cuBLAS's workspace, so they must never run at once.
+        own = None if stream == torch.cuda.default_stream() else stream
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             if prepare:
                 prepare(size)
             run(size)  # compiles the kernels, which capture cannot
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, own, capture_error_mode="thread_local"):
                 self._graphs[size] = graph, run(size)
 
     def size_for(self, rows: int) -> int | None:

@@ -19,7 +19,10 @@ class _Side:
         self.downloading = False
 
 
-_side = cache(_Side)
+@cache
+def _side(main: torch.cuda.Stream) -> _Side:
+    """Stages that share a process each have a main stream."""
+    return _Side()
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -32,7 +35,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
         tensor = tensor.pin_memory()  # a copy from pageable memory would wait for the step that is running
     if tensor.nbytes <= _LARGEST_INLINE:
         return tensor.to(device, non_blocking=True)
-    side, main = _side().up, torch.cuda.current_stream()
+    side = _side(main := torch.cuda.current_stream()).up
     with side:
         tensor = tensor.to(device, non_blocking=True)
     main.wait_stream(side)
@@ -44,8 +47,8 @@ def to_host(tensor: Tensor) -> Tensor:
     """Starts the copy, which is whole at the next `landing`. Nothing may write to `tensor` until then."""
     if not tensor.is_cuda or tensor.nbytes <= _LARGEST_INLINE:
         return tensor.to("cpu", non_blocking=True)
-    side, tensor = _side(), tensor.contiguous()
-    side.down.wait_stream(torch.cuda.current_stream())
+    side, tensor = _side(main := torch.cuda.current_stream()), tensor.contiguous()
+    side.down.wait_stream(main)
     side.downloading = True
     tensor.record_stream(side.down)
     with side.down:
@@ -54,7 +57,7 @@ def to_host(tensor: Tensor) -> Tensor:
 
 def landing() -> torch.cuda.Event:
     """Comes after all the work and the copies that have been started."""
-    side, main = _side(), torch.cuda.current_stream()
+    side = _side(main := torch.cuda.current_stream())
     if side.downloading:
         main.wait_stream(side.down)
         side.downloading = False

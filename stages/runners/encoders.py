@@ -132,7 +132,7 @@ class _EncoderRunner(Runner):
         for item in self.encoder.preprocess(medium):
             if (tokens := tokens + len(item.ids)) > self.encoder.max_positions:
                 raise PromptTooLongError(f"with it the media pass the model's {self.encoder.max_positions} positions")
-            work.pending.append(item if tokens <= self._step_rows else item.unpinned())
+            work.pending.append(item if tokens <= max(self._step_rows, len(item.ids)) else item.unpinned())
             if job.ending:  # nobody waits for the other pages
                 break
         return work, tokens
@@ -158,9 +158,10 @@ class _EncoderRunner(Runner):
         return True
 
     def _may_go_ahead(self, work: _Work) -> bool:
-        """Its way to the next stage then overlaps the tower. That stage's inbox waits for it, so it must be short."""
+        """Its way to the next stage then overlaps the tower. That stage waits only seconds, so it must be short."""
         one_page = len(work.pending) == 1 and not work.pieces
-        return one_page and self.encoder.device.type == "cuda" and self.encoder.rows(*work.pending) <= self._step_rows
+        short = one_page and self.encoder.rows(*work.pending) <= 2 * self._step_rows
+        return short and self.encoder.device.type == "cuda"
 
     def _encode_batch(self, jobs: list[Job]) -> None:
         # Each job's first page, then each job's second: a long document does not hold up a snapshot.

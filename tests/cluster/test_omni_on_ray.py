@@ -32,10 +32,12 @@ def pipeline():
 
 def is_empty(pipeline):
     dispatcher = pipeline._client.dispatcher
-    actors = [link.actor for stage in dispatcher.health() for link in dispatcher.links.of(stage)]
-    families = [family for each in ray.get([actor.metrics.remote() for actor in actors]) for family in each]
+    links = [link for stage in dispatcher.health() for link in dispatcher.links.of(stage)]
+    families = [
+        family for each in ray.get([link.actor.metrics.remote(link.stage) for link in links]) for family in each
+    ]
     used = [sample.value for family in families if "kv_blocks_used" in family.name for sample in family.samples]
-    return used == [0, 0] and not any(ray.get([actor.active.remote() for actor in actors]))
+    return used == [0, 0] and not any(ray.get([link.actor.active.remote() for link in links]))
 
 
 def test_a_picture_and_a_sound_give_transformers_speech_and_no_row_or_code_passes_the_pipeline(pipeline, events):

@@ -82,7 +82,7 @@ def test_a_measured_stage_fills_its_memory_and_stays_inside_it_under_full_load(r
     allowed, total = 24 * 2**30, torch.cuda.mem_get_info()[1]
     own = real_size(tmp_path, VL, max_model_len=16384, gpu_memory_utilization=allowed / total, **settings)
     runner, random = Backbone(own := replace(own, max_batch=64, ports=("text",))), np.random.default_rng(0)
-    hold_to_share(runner, own)
+    hold_to_share(runner.rehearse, own)
     sampling = {"max_tokens": 20, "temperature": 0.7, "top_p": 0.8, "presence_penalty": 1, "ignore_eos": True}
     prompts = [RawPrompt(random.integers(1000, size=length).tolist()) for length in [300] * 63 + [16000]]
     results = run_all(runner, [({"prompt": prompt, "sampling": sampling}, ["text"]) for prompt in prompts])
@@ -103,7 +103,7 @@ def test_a_tower_or_vocoder_keeps_its_largest_step_within_the_share_that_was_pla
     before = torch.cuda.memory_reserved()  # what earlier tests left
     planned, runner = footprint(kind.declaration.outline, own, total), kind(own)
     torch.cuda.reset_peak_memory_stats()
-    hold_to_share(runner, replace(own, gpu_share=(before + planned.least_share) / total))
+    hold_to_share(runner.rehearse, replace(own, gpu_share=(before + planned.least_share) / total))
     print(f"{(torch.cuda.max_memory_reserved() - before) / GB:.2f} GiB at most, and planned {planned}")
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(planned.least_share, dtype=torch.uint8, device="cuda")

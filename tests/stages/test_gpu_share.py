@@ -43,13 +43,15 @@ class Hungry(Runner):
     ],
 )
 def test_a_stage_keeps_its_largest_step_and_may_grow_to_its_share(monkeypatch, caplog, step, changes, kept, limit):
-    hold_to_share(runner := Hungry(monkeypatch, step), StageContext(stage="eye", model="", gpu_share=0.1, **changes))
+    runner = Hungry(monkeypatch, step)
+    hold_to_share(runner.rehearse, StageContext(stage="eye", model="", gpu_share=0.1, **changes))
     assert (runner.reserved, runner.limit) == pytest.approx((kept, limit)) and not caplog.text
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_one_that_outgrows_its_share_still_serves_and_says_so(monkeypatch, caplog, ranks):
-    hold_to_share(runner := Hungry(monkeypatch, 7), StageContext(stage="eye", model="", gpu_share=0.1, ranks=ranks))
+    runner = Hungry(monkeypatch, 7)
+    hold_to_share(runner.rehearse, StageContext(stage="eye", model="", gpu_share=0.1, ranks=ranks))
     assert (runner.reserved, runner.limit) == (2, 100)
     assert "stage 'eye': its largest step does not fit its 10.0 GiB" in caplog.text
 

@@ -126,7 +126,7 @@ class Response:
         self.output.add_calls(calls)
 
     async def _read(self, flow: Flow, speaks: bool) -> AsyncIterator[list[Any]]:
-        async for values in backlogs(flow, speaks, self._stages.dispatcher.flows):
+        async for values in backlogs(flow, speaks, self._stages.dispatcher):
             if self._left_out:  # only now is it certain that dropping them helped
                 self._conversation.delete(self._left_out)
                 self._left_out = set()

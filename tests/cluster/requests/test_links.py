@@ -24,35 +24,39 @@ def links_to(kind, names):
     return links
 
 
+def choose(links, key):
+    return links.choose(["stage"], key)["stage"]
+
+
 def test_every_pipeline_sends_a_prefix_to_the_same_replica_until_it_is_overloaded():
     one, other = links_to("autoregressive", "abc"), links_to("autoregressive", "cba")
     keys = [bytes([number]) for number in range(30)]
-    homes = [one.choose("stage", key).name for key in keys]
-    assert homes == [other.choose("stage", key).name for key in keys]
+    homes = [choose(one, key).name for key in keys]
+    assert homes == [choose(other, key).name for key in keys]
     assert len(set(homes)) == 3
-    home = one.choose("stage", b"key")
+    home = choose(one, b"key")
     home.load = 4
-    assert one.choose("stage", b"key") is home
+    assert choose(one, b"key") is home
     home.load = 5
-    assert one.choose("stage", b"key") is not home
+    assert choose(one, b"key") is not home
 
 
 def test_a_stage_with_no_prefixes_takes_the_least_loaded():
     links = links_to("engine", "ab")
-    (first := links.choose("stage", b"key")).load = 1
-    assert links.choose("stage", b"key") is not first
+    (first := choose(links, b"key")).load = 1
+    assert choose(links, b"key") is not first
 
 
 def test_a_draining_replica_is_the_last_resort():
     links = links_to("engine", "ab")
     draining, staying = links.of("stage")
     draining.draining, staying.load = True, 100
-    assert links.choose("stage", b"") is staying
+    assert choose(links, b"") is staying
     staying.declaration = None
-    assert links.choose("stage", b"") is draining
+    assert choose(links, b"") is draining
     draining.declaration = None
     with pytest.raises(UnavailableError, match="stage 'stage' has no replica"):
-        links.choose("stage", b"")
+        choose(links, b"")
 
 
 @pytest.mark.parametrize(

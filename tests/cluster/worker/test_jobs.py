@@ -50,7 +50,7 @@ async def two_stages():
     [table] = {link.actor.table for link in links._links.values()}
 
     def start(wanted=("second:out",)):
-        flow = Flow("request", HOPS, wanted, lambda stage: links.choose(stage, b""), Standing(), 60, lambda flow: None)
+        flow = Flow("request", HOPS, wanted, lambda ids: links.choose(ids, b""), Standing(), 60, lambda flow: None)
         flow.start({"request:messages": "-"})
         return flow
 

@@ -1,0 +1,48 @@
+"""Resizing on the device, against the processors' own on the host."""
+
+import pytest
+import torch
+from PIL import Image
+
+from omnistage.stages.families import load_encoder, open_checkpoint
+from support.files import cat
+from support.models import checkpoint, context
+
+OTHERS = "qwen2_vl qwen3_vl qwen3_5 glm4v glm_ocr qwen2_5_omni qwen3_omni ernie ovis paddleocr dots keye"
+
+
+def encoder_of(name, device="cpu", **config):
+    return load_encoder(open_checkpoint(context(checkpoint(name)[0], device, **config)), "image")
+
+
+def check(encoder, picture):
+    """The host's weights are rounded to 16 bits, which moves a few bytes by a level in each direction."""
+    encoder.resizes_on_device = False
+    on_host = encoder.preprocess_picture(picture, False)
+    encoder.resizes_on_device = True
+    on_device = encoder.preprocess_picture(picture, False)
+    assert on_device.inputs["pixels"].shape[2:] == picture.size[::-1] != on_host.inputs["pixels"].shape[2:]
+    assert on_device.ids.tolist() == on_host.ids.tolist()
+    errors = (encoder._fitted_to(**on_device.inputs).cpu().int() - on_host.inputs["pixels"][:, :3]).abs()
+    assert errors.max() <= 2 and errors.float().mean() < 0.01
+    assert encoder.infer([on_device, on_host]).shape[0] == 2 * encoder.rows(on_host)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", *(pytest.param(n, marks=pytest.mark.extended) for n in OTHERS.split())])
+@torch.inference_mode()
+def test_a_picture_gets_the_processors_pixels_wherever_it_is_resized(name):
+    check(encoder_of(name), cat((123, 101)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "most"), [((1654, 2339), 2**23), ((1654, 2339), 2**20), ((901, 733), 2**20)])
+@torch.inference_mode()
+def test_a_gpu_gives_the_hosts_pixels_at_real_size(size, most):
+    noise = Image.effect_noise(size, 90).convert("RGB")  # its edges overshoot, and are clipped after each direction
+    check(encoder_of("qwen2_5_vl", "cuda", max_pixels=most), Image.blend(noise, cat(size), 0.2))
+
+
+def test_a_picture_that_shrinks_much_does_not_wait_at_its_full_size():
+    encoder = encoder_of("qwen2_5_vl", max_pixels=2**14)
+    encoder.resizes_on_device = True
+    assert encoder.preprocess_picture(cat((800, 600)), False).inputs["pixels"][0, 0].numel() <= 2**14
