@@ -15,6 +15,7 @@ from omnistage.stages.runner import Job, Runner
 from omnistage.stages.stopwatch import Stopwatch, Times
 
 log = logging.getLogger(__name__)
+_LEAST_REST_S = 0.0005
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Host:
         self._tickets: dict[str, _Ticket] = {}
         self._inbox: queue.SimpleQueue[tuple[float, Iterable[Command]] | None] = queue.SimpleQueue()
         self._stepping: tuple[float, list[Job]] | None = None  # since when, and whom the runner was offered
+        self._resting_since: float | None = None  # its GPU works meanwhile, so that counts as part of the step
         self._outbox: list[Event] = []
         self._side = ThreadPoolExecutor(side_threads, "prepare", set_up_thread)
         self.thread = threading.Thread(target=self._run, args=[set_up_thread], name="step", daemon=True)
@@ -76,11 +78,13 @@ class Host:
         try:
             set_up()
             busy = False
-            while self._receive(wait=not busy):
+            while self._receive(0 if busy else None):
                 self.step_began = time.monotonic()  # opening and closing may hang too
                 self._retire()
                 self._admit()
                 self._count()
+                if not self._rest():
+                    break
                 busy = self._step_running()
                 self._retire()
                 busy |= self._queue_changed
@@ -100,9 +104,22 @@ class Host:
         self.active = len(self._tickets)
         self.queued = sum(not ticket.running and not ticket.held for ticket in self._tickets.values())
 
-    def _receive(self, wait: bool) -> bool:
-        while wait or not self._inbox.empty():
-            post, wait = self._inbox.get(), False
+    def _rest(self) -> bool:
+        """Jobs that come meanwhile are prepared, and so join the next step. False if it was stopped."""
+        while (left := self.runner.rests_until - time.monotonic()) > 0:
+            self._resting_since = self._resting_since or time.monotonic()
+            if not self._receive(left):
+                return False
+            self._admit()
+        return True
+
+    def _receive(self, wait_s: float | None) -> bool:
+        """None waits for as long as it takes."""
+        while wait_s != 0 or not self._inbox.empty():
+            try:
+                post, wait_s = self._inbox.get(timeout=wait_s), 0
+            except queue.Empty:
+                break
             if post is None:
                 return False
             posted, commands = post
@@ -184,9 +201,12 @@ class Host:
     def _step_running(self) -> bool:
         tickets = self._tickets.values()
         jobs = [t.job for t in tickets if t.running and t.opened and not t.held and t.job.ending is None]
+        sent, began, self._resting_since = len(self._outbox), self._resting_since or time.monotonic(), None
         if not jobs:
             return False
-        sent, began = len(self._outbox), time.monotonic()
+        if (rested_until := time.monotonic()) > began + _LEAST_REST_S:
+            for watch in (ticket.watch for ticket in tickets if ticket.running and ticket.watch.first_step):
+                watch.add_step(began, rested_until)
         more = self._step(jobs)
         if more or len(self._outbox) > sent:
             self._on_step(len(jobs), time.monotonic() - began)

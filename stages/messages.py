@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     number: int
     value: Any
 
+    def of(self, value: Any) -> "Chunk":
+        """Several times as quick as `_replace`."""
+        return Chunk(self.job, self.stream, self.number, value)
+
 
 class End(NamedTuple):
     job: str

@@ -1,7 +1,6 @@
 """The interface between a stage's host and the code that computes."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -114,7 +113,7 @@ class Job:
         self.ending: Ending | None = None
         self.error: Exception | None = None
         self._outbox = outbox
-        self._emitted: Counter[str] = Counter()
+        self._emitted = dict.fromkeys(self.ports, 0)
 
     def value(self, name: str, default: Any = None) -> Any:
         """The first chunk of an input."""
@@ -147,6 +146,7 @@ class Runner(ABC):
     """
 
     declaration: Declaration
+    rests_until: float = 0  # by `time.monotonic`; till then its host takes jobs and input in, but does not step it
     step_size: float = 0  # of the step under way, in any measure of work; one larger than any before is given longer
 
     def prepare(self, job: Job) -> None:  # noqa: B027

@@ -30,6 +30,7 @@ from omnistage.stages.runner import StageContext
 
 Say = Callable[[str], None]
 _CPU_REPLY, _CPU_STREAMS = 64, 8
+_SPEAKING = ["thinker", "talker", "code2wav"]
 _OMNI_IN_INT4 = DEPLOYMENTS / "qwen3-omni-int4-40gb.yaml"
 
 
@@ -59,15 +60,17 @@ def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization:
     return report
 
 
-def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = None) -> Report:
+def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = None, shared: bool = False) -> Report:
     fewer_layers = {"thinker_config": {"text_config": {"num_hidden_layers": 4}}}  # so that float32 fits too
     with contextlib.ExitStack() as stack:
         context, report = stack.enter_context(random_checkpoint(shape, "qwen3-omni-30b-a3b.json", quantization))
         most = {"max_batch": 4 * streams} if streams > 64 else {}  # past a cap, requests would wait and never stall
-        base: dict[str, Any] = {"stages": dict.fromkeys(("thinker", "talker", "code2wav"), most)}
+        base: dict[str, Any] = {"stages": dict.fromkeys(_SPEAKING, most)}
         if quantization == "int4" and not shape:
             base = read_document(_OMNI_IN_INT4)
             base["stages"] = gpu_memory.as_on_smaller_gpu(base["stages"], 40e9)
+        if shared:
+            base["shared_actors"] = report.setting["shared_actors"] = [_SPEAKING]
         watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, base))
         _, target = stack.enter_context(
             checked_server(context, growth.LONGEST, {} if shape else fewer_layers, report, say, base)

@@ -33,6 +33,9 @@ def bench(
     quantization: Annotated[
         Literal["fp8", "int4"] | None, typer.Option(help="For vl and omni, round the LLM's weights as they load.")
     ] = None,
+    shared_actor: Annotated[
+        bool, typer.Option(help="For omni, host the thinker, talker and vocoder together.")
+    ] = False,
     url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server, and start none.")] = None,
     model: Annotated[str | None, typer.Option(help="The model's name at --url.")] = None,
     api_key: Annotated[str | None, typer.Option(help="The key for --url.")] = None,
@@ -63,6 +66,8 @@ def bench(
         raise InputError("--pages goes with ocr")
     if quantization and (url or workload not in ("vl", "omni")):
         raise InputError("--quantization goes with vl or omni, and no --url")
+    if shared_actor and (url or workload != "omni"):
+        raise InputError("--shared-actor goes with omni, and no --url")
     if not url and (model or api_key or extra):
         raise InputError("--model, --api-key and --extra go with --url")
     say, streams = terminal.errors.print, streams or {"tts": 128, "ocr": 256}.get(workload, 64)
@@ -81,7 +86,7 @@ def bench(
             case "video":
                 found = suites.video(shape, say)
             case "omni":
-                found = suites.omni(shape, streams, say, quantization)
+                found = suites.omni(shape, streams, say, quantization, shared_actor)
             case "qwen35":
                 found = qwen35.qwen35(shape, streams, say)
             case "ocr":

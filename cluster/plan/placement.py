@@ -181,7 +181,7 @@ def _gpu_shares(actors: Sequence[Sequence[StageBlueprint]], gpus: int) -> dict[s
     room = gpus - sum((stage.placement.gpu or 0) * _ranks(stage) for stage in stages)
     unplaced = [actor for actor in actors if actor[0].placement.gpu is None and _weight(*actor)]
     unplaced.sort(key=lambda actor: _weight(*actor), reverse=True)
-    shares = {}
+    shares: dict[str, float] = {}
     while unplaced and int(room + _SLACK) >= _ranks(unplaced[0][0]) + (len(unplaced) > 1):
         actor = unplaced.pop(0)
         shares |= {stage.context.stage: _floor(_weight(stage) / _weight(*actor)) for stage in actor}

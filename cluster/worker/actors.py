@@ -31,7 +31,7 @@ class StageActor(JobTable):
     """Runners on their hosts. The event loop only passes messages, so it answers during a step."""
 
     def __init__(self, plan: ActorPlan, namespace: str, replica: str) -> None:
-        super().__init__(functools.partial(asyncio.to_thread, find_actor, namespace), replica)
+        super().__init__(lambda key: asyncio.to_thread(find_actor, namespace, key), replica)
         self._plan = plan
         self._promised: dict[str, tensors.Arrays] = {}
 

@@ -138,7 +138,7 @@ class JobTable:
             if (line := self._lines.get(key := (delivery.client, delivery.serial))) is not None:
                 line.append(delivery)
             elif (message := tensors.opened_at_once(delivery.message)) is not None:
-                ready.append(delivery._replace(message=message))
+                ready.append(Delivery(*key, message))
             else:
                 self._lines[key] = [delivery]
                 self._fetching.add(task := asyncio.create_task(self._fetch(key)))
@@ -240,7 +240,7 @@ class JobTable:
     def _pass_on(self, job: _Assignment, message: Chunk | End) -> None:
         for _, name, (replica, client, serial) in job.feeds.get(message.stream, ()):
             job.unsent += 1
-            delivery = Delivery(client, serial, message._replace(stream=name))
+            delivery = Delivery(client, serial, type(message)(message.job, name, *message[2:]))
             self._feeder.to(replica).send([Outgoing(delivery, job.on_sent)])
         if isinstance(message, End):
             job.feeds.pop(message.stream, None)

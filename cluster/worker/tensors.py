@@ -42,9 +42,11 @@ def pack(value: Any, promise: Promise | None = None) -> Any:
     With `promise`, a GPU is not waited for: the ref travels while its tensors are still being computed.
     """
     torch = sys.modules.get("torch")  # a runner that never imported it has no tensors
-    if not torch or isinstance(value, _TENSORLESS):
+    if not torch or _is_tensorless(value):
         return value
     stored: list[Any] = []
+    if isinstance(value, torch.Tensor) and _is_row(value):
+        return _wrap(value, stored)
     value = _replace(value, torch.Tensor, lambda tensor: _wrap(tensor, stored))
     if not stored:
         return value
@@ -65,24 +67,22 @@ def pack_events(
     Those of a chunk that `stays` in this process are only copied.
     """
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    staying = {at for at, event in enumerate(events) if isinstance(event, Chunk) and stays(event)}
+    chunks = {at: own for at, own in enumerate(events) if isinstance(own, Chunk) and type(own.value) is not Text}
+    staying = {at for at, chunk in chunks.items() if stays(chunk)}
     small = {
-        at: event.value
-        for at, event in enumerate(events)
-        if isinstance(event, Chunk) and isinstance(event.value, tensor) and event.value.nbytes <= _MOST_SHARED_BYTES
-        if at not in staying
+        at: chunk.value
+        for at, chunk in chunks.items()
+        if isinstance(chunk.value, tensor) and at not in staying and not _is_row(chunk.value)
+        if chunk.value.nbytes <= _MOST_SHARED_BYTES
     }
     try:
         shared = dict(zip(small, pack(list(small.values()), promise))) if small else {}
     except Exception:
         shared = {}  # each is tried alone
-    store = functools.partial(pack, promise=promise)
-    return [
-        event._replace(value=shared[at])
-        if isinstance(event, Chunk) and at in shared
-        else _packed(event, _copied if at in staying else store)
-        for at, event in enumerate(events)
-    ]
+    store, packed = functools.partial(pack, promise=promise), list(events)
+    for at, chunk in chunks.items():
+        packed[at] = chunk.of(shared[at]) if at in shared else _packed(chunk, _copied if at in staying else store)
+    return packed
 
 
 def _copied(value: Any) -> Any:
@@ -99,24 +99,26 @@ def _copied(value: Any) -> Any:
     return _replace(value, torch.Tensor, copy)
 
 
-def _packed(event: Event, pack: Callable[[Any], Any]) -> Event:
+def _packed(event: Chunk, pack: Callable[[Any], Any]) -> Event:
     """A tensor that does not fit the object store fails its own request, whose pipeline then cancels the job."""
-    if not isinstance(event, Chunk):
-        return event
     try:
         value = pack(event.value)
     except Exception as error:
         log.exception("request %s failed", event.job)
         unsent = StageError(f"its output {event.stream!r} could not be stored: {type(error).__name__}")
         return Finished(event.job, "failed", unsent, 0, 0)
-    return event if value is event.value else event._replace(value=value)
+    return event if value is event.value else event.of(value)
 
 
 def opened_at_once(message: Chunk | End) -> Chunk | End | None:
     """The message with its tensors, or None if some must be fetched."""
     if isinstance(message, End):
         return message
-    return None if _refs_in(message.value) else message._replace(value=_unpack(message.value, {}))
+    if type(value := message.value) is PackedTensor and type(value.content) is bytes and value.content:
+        return message.of(_row(value))
+    if _is_tensorless(value):
+        return message
+    return None if _refs_in(value) else message.of(_unpack(value, {}))
 
 
 async def opened(message: Chunk | End) -> Chunk | End:
@@ -124,7 +126,7 @@ async def opened(message: Chunk | End) -> Chunk | End:
         return message
     try:
         fetched = {ref: await _fetch(ref) for ref in _refs_in(message.value)}
-        return message._replace(value=_unpack(message.value, fetched))
+        return message.of(_unpack(message.value, fetched))
     except Exception as error:
         raise StageError(f"its input {message.stream!r} was lost: {type(error).__name__}") from None
 
@@ -156,7 +158,7 @@ def _unpack(value: Any, fetched: dict[Any, list[np.ndarray]]) -> Any:
 
         dtype = getattr(torch, packed.dtype)
         if isinstance(packed.content, bytes) and packed.content:
-            return torch.frombuffer(bytearray(packed.content), dtype=dtype).view(packed.shape)
+            return _row(packed)
         # A copy, so that the object store is free again as soon as the chunk is delivered.
         tensor = torch.empty(packed.shape, dtype=dtype, pin_memory=small and torch.cuda.is_initialized())
         if tensor.numel():
@@ -177,6 +179,17 @@ def _wrap(tensor: Any, stored: list[Any]) -> PackedTensor:
         return PackedTensor(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), dtype, shape)
     stored.append(tensor)
     return PackedTensor(None, dtype, shape, len(stored) - 1)
+
+
+def _row(packed: PackedTensor) -> Any:
+    import torch
+
+    flat = torch.frombuffer(bytearray(packed.content), dtype=getattr(torch, packed.dtype))
+    return flat[None] if packed.shape == (1, flat.shape[0]) else flat.view(packed.shape)  # `view` is such a call
+
+
+def _is_tensorless(value: Any) -> bool:
+    return isinstance(value, _TENSORLESS) or (type(value) is list and set(map(type, value)) <= {int})
 
 
 def _is_row(tensor: Any) -> bool:
@@ -201,7 +214,7 @@ def _start_copying(tensors: list[Any]) -> Arrays:
 def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
-    if isinstance(value, _TENSORLESS) or (type(value) is list and all(type(item) is int for item in value)):
+    if _is_tensorless(value):
         return value
     if isinstance(value, list | tuple):
         items = [_replace(item, kind, change) for item in value]

@@ -103,7 +103,7 @@ class Qwen3AsrEar(Ear):
         draft, ended = self._drafts[hearing], bool(self._ends.intersection(update.tokens))
         if not ended:
             draft.tokens += update.tokens
-            draft.logprobs += [value for _, rows in update.rows for value in rows.chosen.tolist()]
+            draft.logprobs += [chosen for _, rows in update.rows for _, chosen, *_ in rows.listed()]
         if ended or update.last:
             self._conclude(hearing, draft)
             self.remove(hearing)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omnistage.stages.kernels import (
     activation,
+    adjustment,
     attention,
     convolution,
     delta_net,
@@ -36,6 +37,7 @@ class Kernels:
     scan_runs: Callable[..., Tensor]
     delta_runs: Callable[..., Tensor]
     gated_norm: Callable[..., Tensor]
+    adjust: Callable[..., Tensor]
     draw: Callable[..., Tensor]
     snake: Callable[..., Tensor]
     convolve: Callable[..., Tensor]
@@ -57,6 +59,7 @@ DEFINITIONS = Kernels(
     mamba.scan_runs,
     delta_net.delta_runs,
     norm.gated_norm,
+    adjustment.adjust,
     sampling.draw,
     snake.snake,
     convolution.convolve,
@@ -73,6 +76,7 @@ TRITON = Kernels(
     mamba.scan_runs_triton,
     delta_net.delta_runs_triton,
     norm.gated_norm_triton,
+    adjustment.adjust_triton,
     sampling.draw_triton,
     snake.snake_triton,
     convolution.convolve_triton,

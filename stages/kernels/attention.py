@@ -243,15 +243,11 @@ def _tiling(block_dim: int, element_size: int) -> tuple[int, int, int, int]:
     return max(16, min(TILE, TILE * 128 // block_dim)), 32, 4, 1  # wider heads' sums would not fit in the registers
 
 
-def _single_tiling(dim: int, element_size: int) -> tuple[int, int]:
-    """The keys of a decode program, and its stages. Float32 tiles take twice the shared memory."""
-    return (64, 3) if element_size == 2 and dim <= 128 else (32, 1)
-
-
 def attend_triton(queries: Tensor, cache: Tensor, pages: Pages, scale: float | None = None) -> Tensor:
     _, heads, dim = queries.shape
     kv_heads, block_dim = cache.shape[2], max(16, power_of_two(dim))
-    block_keys, stages = _single_tiling(dim, queries.element_size())
+    # float32 tiles take twice the shared memory.
+    block_keys, stages = (64, 3) if queries.element_size() == 2 and dim <= 128 else (32, 1)
     out = torch.empty_like(queries)
     inputs, tables = (queries, cache[0], cache[1], pages.firsts), (pages.table_starts, pages.tables)
     shape, scale = (heads, kv_heads, dim, PAGE), (scale or dim**-0.5) * LOG2_E

@@ -184,13 +184,20 @@ def _sum_choices(
     tl.store(out + token * N + n, total, n < N)
 
 
-def _tiling(pairs: int, experts: int, wide: bool) -> tuple[int, int, int, int, int]:
-    """Rows, columns and depth of a tile, pipeline stages and warps. Few pairs need narrow tiles to fill the GPU."""
+def _tiling(pairs: int, experts: int, wide: bool, packed: bool) -> tuple[int, int, int, int]:
+    """Rows, columns and depth of a tile, and pipeline stages.
+
+    Few pairs need narrow tiles to fill the GPU. An expert's pairs should fit one, since each reads its weights again.
+    """
     if wide:
-        return 16, 32, 32, 1, 4
+        return 16, 32, 32, 1
     if pairs <= 32:
-        return 16, 32, 128, 5, 4
-    return (16, 64, 128, 3, 4) if pairs <= 16 * experts else (64, 64, 64, 4, 4)
+        return 16, 32, 128, 5
+    if pairs <= (16 if packed else 4) * experts:
+        return 16, 64, 128, 3
+    if pairs <= 20 * experts and not packed:
+        return 32, 64, 128, 3
+    return (64, 64, 64, 4) if pairs <= 52 * experts or packed else (128, 64, 64, 3)
 
 
 def mix_experts_triton(
@@ -199,7 +206,7 @@ def mix_experts_triton(
 ) -> Tensor:  # fmt: skip
     tokens, top_k, (experts, hidden, inner) = len(x), routing.top_k, down.shape
     pairs, early = tokens * top_k, early_start(x.device)
-    rows, block_n, block_k, stages, warps = _tiling(pairs, experts, x.element_size() > 2)
+    rows, block_n, block_k, stages = _tiling(pairs, experts, x.element_size() > 2, isinstance(gate_up, Packed))
     most_tiles = min(pairs, pairs // rows + experts)
     shares = x.new_empty(pairs, dtype=torch.float32)
     counts = (x.new_zeros if tokens > 1 else x.new_empty)(experts + 1, dtype=torch.int32)  # of each expert, then tiles
@@ -220,8 +227,9 @@ def mix_experts_triton(
                 source, weights.words, weights.scales, weights.order, *shared, outputs, *form, min(stages, 4), **early
             )
         else:
-            _expert_product[(blocks(n, block_n), most_tiles)](
-                source, weights, *shared, block_n, block_k, num_stages=stages, num_warps=warps, **early
+            outputs, warps = (block_n, 4) if rows < 128 else (block_n if gated else 2 * block_n, 8)
+            _expert_product[(blocks(n, outputs), most_tiles)](
+                source, weights, *shared, outputs, block_k, num_stages=stages, num_warps=warps, **early
             )
     mixed = x.new_empty(tokens, hidden)
     _sum_choices[(tokens, blocks(hidden, 512))](out, mixed, top_k, hidden, 512, num_warps=2, **early)

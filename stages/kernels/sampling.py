@@ -9,7 +9,6 @@ from omnistage.stages.kernels.language import jit, power_of_two, tl
 
 _BLOCK = 8192  # logits that a program holds at once
 _MOST_RANKED = 1024
-_FEW_WARPS = 4
 
 
 def draw(logits: Tensor, settings: Tensor, ranked: int | None = None) -> Tensor:
@@ -148,6 +147,6 @@ def draw_triton(logits: Tensor, settings: Tensor, ranked: int | None = None) -> 
     out, count = logits.new_empty(rows, dtype=torch.int64), top.shape[1]
     _draw[(rows,)](
         logits, top, settings.contiguous(), out, count, vocabulary, block, top_block, count <= top_block,
-        num_warps=16 if block == _BLOCK else _FEW_WARPS,
+        num_warps=max(4, block // 512),
     )  # fmt: skip
     return out

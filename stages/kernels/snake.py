@@ -8,35 +8,37 @@ from torch import Tensor
 from omnistage.stages.kernels.language import blocks, jit, tl
 
 
-def snake(x: Tensor, frequency: Tensor, gain: Tensor, silent: Tensor) -> Tensor:
-    """`x` is [streams, time, channels]. The first `silent[stream]` steps become zero."""
+def snake(x: Tensor, frequency: Tensor, gain: Tensor, silent: Tensor, history: Tensor | None = None) -> Tensor:
+    """`x` is [streams, time, channels]. The first `silent[stream]` steps become zero. Any `history` goes before."""
     out = x + gain.to(x.dtype) * torch.sin(x * frequency.to(x.dtype)).square()
-    return out * (torch.arange(x.shape[1], device=x.device) >= silent[:, None])[:, :, None]
+    out = out * (torch.arange(x.shape[1], device=x.device) >= silent[:, None])[:, :, None]
+    return out if history is None else torch.cat([history, out], 1)
 
 
 @jit(do_not_specialize=["steps"])
 def _snake(
-    x: tl.tensor,
-    frequency: tl.tensor,
-    gain: tl.tensor,
-    silent: tl.tensor,
-    out: tl.tensor,
-    steps: tl.tensor,
-    CHANNELS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, stream = at < steps * CHANNELS, tl.program_id(1)
-    start = stream.to(tl.int64) * steps * CHANNELS
-    value = tl.load(x + start + at, inside, 0.0).to(tl.float32)
-    wave = tl.sin(value * tl.load(frequency + at % CHANNELS))
-    value += tl.load(gain + at % CHANNELS) * wave * wave
-    tl.store(out + start + at, tl.where(at // CHANNELS >= tl.load(silent + stream), value, 0.0), inside)
+    x: tl.tensor, frequency: tl.tensor, gain: tl.tensor, silent: tl.tensor, history: tl.tensor, out: tl.tensor,
+    steps: tl.tensor, CHANNELS: tl.constexpr, KEPT: tl.constexpr, KEPT_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A stream's history has KEPT steps."""
+    place, stream = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)
+    at, channel = place - KEPT * CHANNELS, place % CHANNELS
+    inside = at < steps * CHANNELS
+    value = tl.load(x + stream * steps * CHANNELS + at, inside & (at >= 0), 0.0).to(tl.float32)
+    wave = tl.sin(value * tl.load(frequency + channel))
+    value += tl.load(gain + channel) * wave * wave
+    value = tl.where(place // CHANNELS - KEPT >= tl.load(silent + stream), value, 0.0)
+    if KEPT:
+        value = tl.where(at < 0, tl.load(history + stream * KEPT_STRIDE + place, at < 0, 0.0).to(tl.float32), value)
+    tl.store(out + stream * (KEPT + steps) * CHANNELS + place, value, inside)
 
 
-def snake_triton(x: Tensor, frequency: Tensor, gain: Tensor, silent: Tensor) -> Tensor:
-    x = x.contiguous()
+def snake_triton(x: Tensor, frequency: Tensor, gain: Tensor, silent: Tensor, history: Tensor | None = None) -> Tensor:
+    """Each stream's history is in one piece."""
     streams, steps, channels = x.shape
-    out = torch.empty_like(x)
-    _snake[(blocks(steps * channels, 1024), streams)](x, frequency, gain, silent, out, steps, channels, 1024)
+    kept, stride = (0, 0) if history is None else (history.shape[1], history.stride(0))
+    out = x.new_empty(streams, kept + steps, channels)
+    _snake[(blocks((kept + steps) * channels, 1024), streams)](
+        x.contiguous(), frequency, gain, silent, history, out, steps, channels, kept, stride, 1024
+    )
     return out

@@ -97,7 +97,7 @@ class Engine(StepLoop[Request, Notes]):
         }
         rows = {request: row for row, request in enumerate(last_rows)}
         sampled = self._pick([*last_rows.values()], [*rows], [request.policy for request in rows]) if rows else None
-        updates, written = {span.sequence: Update() for span, _ in live}, dict[Want, int]()
+        updates, written = {span.sequence: Update([], []) for span, _ in live}, dict[Want, int]()
         for span, offset in live:
             if (request := span.sequence).wants:
                 own = (sampled, rows[request]) if sampled and request in rows else None

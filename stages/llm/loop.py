@@ -1,5 +1,6 @@
 """The step that text and speech share: schedule, run, commit."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -8,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from omnistage.stages.llm.launch_timer import LaunchTimer
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.scheduler import S, Scheduler, Span
 from omnistage.stages.llm.threads import WIDEST_MODEL, ThreadChoice
@@ -45,6 +47,8 @@ class StepLoop(ABC, Generic[S, Notes]):
         self.model, self.scheduler = model, scheduler
         self._overlap = model.device.type == "cuda" if overlap is None else overlap
         self._flight: Flight[Notes] | None = None
+        self._timer, self._tokens_in_flight = LaunchTimer(), 0
+        self.next_launch = 0.0  # by `time.monotonic`: `step` need not be called before
         self._threads = ThreadChoice() if model.device.type == "cpu" and model.spec.hidden <= WIDEST_MODEL else None
 
     def add(self, sequence: S) -> None:
@@ -57,15 +61,19 @@ class StepLoop(ABC, Generic[S, Notes]):
     @torch.inference_mode()
     def step(self, active: Collection[S]) -> bool:
         """Tells whether it did anything. If it raises, its sequences are recomputed by later steps."""
+        self.next_launch = 0
         if (flight := self._flight) and flight.comes_first:
             self._commit()
             return True
         spans = self._schedule(active)
-        tokens = (stop - start for _, start, stop in spans)
-        with self._threads.step(sum(tokens)) if self._threads and spans else nullcontext():
+        tokens = sum([stop - start for _, start, stop in spans])
+        with self._threads.step(tokens) if self._threads and spans else nullcontext():
             self._run(spans)
         if not self._overlap:
             self._commit()
+        self._tokens_in_flight = tokens
+        if flight and self._flight and not self._flight.urgent:
+            self.next_launch = self._timer.next_launch(tokens, len(spans))
         return bool(spans or flight)
 
     def _run(self, spans: list[Span[S]]) -> None:
@@ -86,6 +94,7 @@ class StepLoop(ABC, Generic[S, Notes]):
             return
         if flight.landed:
             flight.landed.synchronize()
+            self._timer.note_landing(self._tokens_in_flight, time.monotonic())
         self._flight = None
         self._report(flight.notes, flight.on_host.tolist())
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from omnistage.stages.errors import BrokenRunnerError, ConfigError
 from omnistage.stages.kernels import DEFINITIONS, TRITON, Kernels, kernels_for
+from omnistage.stages.kernels.adjustment import mask_bytes
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.kernels.few_rows import linear_for_drafts
 from omnistage.stages.llm.adapters import AdapterPool
@@ -283,6 +284,9 @@ class Model:
         """Runs eager steps over the scratch block, so that no request waits for a kernel to compile or load."""
         for tokens in (PAGE, *range(least_tokens, self.max_step_tokens + 1, 128)):
             self._scratch_step(tokens)
+        logits = torch.zeros(1, self.spec.vocabulary, device=self.device, dtype=self.dtype)
+        for allowed in None, logits.new_zeros(1, mask_bytes(self.spec.vocabulary), dtype=torch.uint8):
+            self.kernels.adjust(logits, logits.new_zeros(3, dtype=torch.int32), allowed)
 
     def _scratch_step(self, tokens: int) -> Tensor:
         sequence = KvSequence(np.zeros((3, tokens)))

@@ -1,6 +1,6 @@
 """The output processor: the rows that requests want besides their tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from omnistage.stages.llm.request import STORED_KINDS, Request, RowKind, Want
 from omnistage.stages.llm.scheduler import Span
 from omnistage.stages.llm.transfers import to_host, upload
 
+Scores = tuple[int, float, list[float], list[int]]  # a row of `Logprobs`
+
 
 class Logprobs(NamedTuple):
     """Arrays, since each slice of a tensor would hand the interpreter to another thread."""
@@ -22,6 +24,32 @@ class Logprobs(NamedTuple):
     chosen: np.ndarray  # [rows]
     top: np.ndarray  # [rows, alternatives]
     top_tokens: np.ndarray
+
+    def listed(self) -> list[Scores]:
+        return list(zip(*map(np.ndarray.tolist, self)))
+
+
+class StepLogprobs:
+    """Of all the requests that a step sampled for. They are read only once they have landed."""
+
+    def __init__(self, rows: Iterable[int], arrays: Logprobs) -> None:
+        self._rows, self._arrays = rows, arrays
+
+    @cached_property
+    def by_row(self) -> dict[int, Scores]:
+        return dict(zip(self._rows, self._arrays.listed()))
+
+
+class SampledLogprobs(NamedTuple):
+    """One request's. To slice the arrays for each would take longer than the rest of its step."""
+
+    step: StepLogprobs
+    row: int
+    top: int
+
+    def listed(self) -> list[Scores]:
+        token, chosen, top, top_tokens = self.step.by_row[self.row]
+        return [(token, chosen, top[: self.top], top_tokens[: self.top])]
 
 
 def due(want: Want, span: Span[Any], sampled: bool, written: int = 0) -> range:
@@ -44,16 +72,14 @@ class Sampled:
     def embeds(self) -> tuple[Tensor, ...]:
         return to_host(self.model.embed(self.tokens)).split(1)
 
-    def logprobs(self, row: int, top: int) -> Logprobs:
-        places, (tokens, chosen, best, best_tokens) = self._all_logprobs
-        own = slice(places[row], places[row] + 1)
-        return Logprobs(tokens[own], chosen[own], best[own, :top], best_tokens[own, :top])
-
     @cached_property
-    def _all_logprobs(self) -> tuple[dict[int, int], Logprobs]:
+    def logprobs(self) -> StepLogprobs:
         """One pass and one copy serve the step."""
-        rows, places = upload(list(self.scored), self.logits.device), {row: at for at, row in enumerate(self.scored)}
-        return places, _score(self.logits[rows], self.tokens[rows], max(self.scored.values()))
+        logits, tokens = self.logits, self.tokens
+        if list(self.scored) != list(range(len(logits))):
+            rows = upload(list(self.scored), logits.device)
+            logits, tokens = logits[rows], tokens[rows]
+        return StepLogprobs(self.scored, _score(logits, tokens, max(self.scored.values())))
 
 
 def _score(logits: Tensor, targets: Tensor, top: int) -> Logprobs:
@@ -88,7 +114,7 @@ class OutputProcessor:
         elif sampled and positions.start == span.stop - 1:
             step, row = sampled
             if want.kind == "logprobs":
-                yield want.kind, step.logprobs(row, want.top)
+                yield want.kind, SampledLogprobs(step.logprobs, row, want.top)
             else:
                 yield want.kind, self._reduce(want, step.logits[row, None], step.tokens[row, None])
         else:

@@ -50,7 +50,7 @@ class Want:
         return range(max(self.start, start), min(self.stop, stop))
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """What one step gave one request. Tensors are on the host, and rows are in the order of their tokens."""
 

@@ -43,7 +43,7 @@ class _Amounts:
     """A number for each of some tokens, as arrays that a step can join without a loop over the tokens."""
 
     def __init__(self, by_token: Mapping[int, float]) -> None:
-        self.tokens, self.amounts = array("q", by_token), array("f", by_token.values())
+        self.tokens, self.amounts = array("i", by_token), array("f", by_token.values())
         self._places = dict(zip(by_token, range(len(by_token))))
 
     def __setitem__(self, token: int, amount: float) -> None:
@@ -76,11 +76,11 @@ class Policy:
 
     def accept(self, token: int) -> None:
         self.steps += 1
-        self.counts[token] += 1
-        self.seen.add(token)
         if self.repetition_penalty != 1:
+            self.seen.add(token)
             self.repeats[token] = self.repetition_penalty
         if self.presence_penalty or self.frequency_penalty:
+            self.counts[token] = self.counts.get(token, 0) + 1
             self._penalties[token] = self._penalty(token)
         if self.constraint:
             self.constraint.accept(token)
@@ -92,6 +92,11 @@ class Policy:
 
     def settings(self, uniform: float) -> tuple[float, float, float, float]:
         return self.temperature, self.top_k if self.top_k > 0 else _NO_TOP_K, self.top_p, uniform
+
+    @property
+    def adjusts(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalised or self.bias or self.constraint or self.steps < self.min_tokens)
 
     def offsets(self) -> list[_Amounts]:
         """What is added to the logits. A token may be in several."""
@@ -124,7 +129,7 @@ class Policy:
 
 def sample(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> Tensor:
     """One token a row, left on the device. `logits` is not changed."""
-    logits = _adjusted(logits, policies)
+    logits = _adjusted(logits, policies, kernels)
     drawing = [policy for policy in policies if policy.temperature]
     if not drawing:
         return logits.argmax(-1)
@@ -142,32 +147,26 @@ def _above_min_p(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
     return logits.masked_fill(logits < floors, -torch.inf)
 
 
-def _adjusted(logits: Tensor, policies: Sequence[Policy]) -> Tensor:
-    device, width = logits.device, logits.shape[1]
-    repeats = [(row, p.repeats) for row, p in enumerate(policies) if p.repetition_penalty != 1 and p.seen]
-    offsets = [(row, own) for row, p in enumerate(policies) for own in p.offsets() if own.tokens]
-    masks = {row: p.constraint.allowed() for row, p in enumerate(policies) if p.constraint}
-    if not (repeats or offsets or masks):
+def _adjusted(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> Tensor:
+    if not any(policy.adjusts for policy in policies):
         return logits
-    logits = logits.to(torch.float32, copy=True)
-    flat = logits.view(-1)
-    if repeats:
-        at, penalty = _joined(repeats, logits)
-        values = flat[at]
-        flat[at] = torch.where(values < 0, values * penalty, values / penalty)
-    if offsets:
-        flat.index_add_(0, *_joined(offsets, logits))
-    if masks:
-        barred = np.zeros((len(logits), len(next(iter(masks.values())))), np.uint8)
-        barred[list(masks)] = ~np.stack(list(masks.values()))
-        bits = upload(barred, device, torch.uint8)[:, :, None] & upload([1 << n for n in range(8)], device, torch.uint8)
-        logits.masked_fill_(bits.flatten(1)[:, :width] > 0, -torch.inf)
-    return logits
+    bounds, parts, count = array("i", [0]), list[_Amounts](), 0
+    for policy in policies:
+        for run in [policy.repeats] if policy.repetition_penalty != 1 else (), policy.offsets():
+            for own in run:
+                parts.append(own)
+                count += len(own.tokens)
+            bounds.append(count)
+    table = bytearray().join([bounds, *[own.tokens for own in parts], *[own.amounts for own in parts]])
+    on_device = upload(np.frombuffer(table, np.int32), logits.device, torch.int32)
+    return kernels.adjust(logits, on_device, _allowed(policies, logits.device))
 
 
-def _joined(by_row: list[tuple[int, _Amounts]], logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Places in the flattened logits, and their amounts."""
-    starts = np.repeat([row * logits.shape[1] for row, _ in by_row], [len(own.tokens) for _, own in by_row])
-    tokens = np.frombuffer(b"".join(own.tokens for _, own in by_row), np.int64)
-    amounts = np.frombuffer(bytearray().join(own.amounts for _, own in by_row), np.float32)
-    return upload(starts + tokens, logits.device), upload(amounts, logits.device, torch.float32)
+def _allowed(policies: Sequence[Policy], device: torch.device) -> Tensor | None:
+    if not (masks := {row: policy.constraint.allowed() for row, policy in enumerate(policies) if policy.constraint}):
+        return None
+    shape = len(policies), len(next(iter(masks.values())))
+    allowed = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    anything = np.full(shape[1], 255, np.uint8)
+    np.concatenate([masks.get(row, anything) for row in range(len(policies))], out=allowed.numpy().reshape(-1))
+    return upload(allowed, device, torch.uint8)

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from omnistage.stages.errors import InputError
+from omnistage.stages.kernels.adjustment import mask_bytes
 from omnistage.stages.prompts.reader import ThoughtReader
 from omnistage.stages.prompts.vocabulary import Vocabulary
 
@@ -22,13 +23,10 @@ _Own = TypeVar("_Own")
 class GrammarConstraint:
     """After a step's tokens, the first that is asked for its mask fills those of all, on several threads."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
-        from llguidance import LLMatcher
-
-        self._bytes = _mask_bytes(vocabulary.size)  # a tokenizer may have more tokens than its model
-        self._matcher = LLMatcher(vocabulary.load(), grammar, log_level=0)
-        self._mask: Any = self._matcher.compute_bitmask()  # the first is the costly one
-        self._stale, self._words = vocabulary.stale_masks, _mask_bytes(vocabulary.load().vocab_size) // 4
+    def __init__(self, vocabulary: Vocabulary, grammar: str, cache_salt: str = "") -> None:
+        self._bytes = mask_bytes(vocabulary.size)  # a tokenizer may have more tokens than its model
+        self._matcher, self._mask = vocabulary.begin(grammar, cache_salt)
+        self._stale, self._words = vocabulary.stale_masks, mask_bytes(vocabulary.load().vocab_size) // 4
         self.check()
 
     def __copy__(self) -> Self:
@@ -75,7 +73,7 @@ class Script:
         self._size, self._tokens, self._next = vocabulary.size, tokens, 0
 
     def allowed(self) -> np.ndarray:
-        mask, token = np.zeros(_mask_bytes(self._size), np.uint8), self._tokens[self._next]
+        mask, token = np.zeros(mask_bytes(self._size), np.uint8), self._tokens[self._next]
         mask[token // 8] = 1 << token % 8
         return mask
 
@@ -97,7 +95,7 @@ class ThoughtBudget:
         vocabulary.load()
         self._vocabulary, self._left, self._thought, self._grammar = vocabulary, budget, thought, grammar
         self._ending = Script(vocabulary, ending)
-        self._anything = np.full(_mask_bytes(vocabulary.size), 255, np.uint8)
+        self._anything = np.full(mask_bytes(vocabulary.size), 255, np.uint8)
 
     def __copy__(self) -> Self:
         twin = _twin(self)
@@ -129,7 +127,3 @@ def _twin(original: _Own) -> _Own:
     twin = object.__new__(type(original))
     vars(twin).update(vars(original))
     return twin
-
-
-def _mask_bytes(size: int) -> int:
-    return -(-size // 32) * 4

@@ -29,9 +29,10 @@ class ReplyText:
         """The text that is now certain."""
         text = self.tags[token] if token in self.tags else self._step(token)
         self._undecoded = [*self._undecoded, token] if text is None else []
-        self._held += text or ""
         if not self._stops:
-            return self._release(len(self._held))
+            self.released += len(text or "")
+            return text or ""
+        self._held += text or ""
         if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
             self.stopped, self._held = True, self._held[: min(found)]
             return self._release(len(self._held))

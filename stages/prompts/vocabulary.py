@@ -1,10 +1,13 @@
 """What llguidance knows of a tokenizer: each token's bytes, and which tokens a grammar allows."""
 
+import functools
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
+
+_KEPT_GRAMMARS = 16
 
 
 class Vocabulary:
@@ -17,6 +20,7 @@ class Vocabulary:
         self._lock = threading.Lock()
         self._tokenizer: Any = None
         self._bytes: list[bytes] = []
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
         self.stale_masks = weakref.WeakSet[Any]()  # the grammars that have taken a token since their last mask
 
     def load(self) -> Any:
@@ -25,13 +29,26 @@ class Vocabulary:
                 self._tokenizer = self._tokenizer or self._build()
         return self._tokenizer
 
+    def begin(self, grammar: str, cache_salt: str) -> tuple[Any, Any]:
+        """A new matcher, and its first mask. To compile one takes milliseconds, and clients repeat their schemas."""
+        matcher, mask = self._compiled(grammar, cache_salt)
+        with self._lock:
+            return matcher.deep_copy(), mask
+
     def bytes_of(self, token: int) -> bytes:
         self.load()
         return self._bytes[token]
 
-    def bytes_of_each(self, tokens: Iterable[int]) -> tuple[bytes, ...]:
+    def spelling(self) -> Callable[[int], bytes]:
+        """`bytes_of`, for many tokens."""
         self.load()
-        return tuple(map(self._bytes.__getitem__, tokens))
+        return self._bytes.__getitem__
+
+    def _compile(self, grammar: str, cache_salt: str) -> tuple[Any, bytes]:
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self.load(), grammar, log_level=0)
+        return matcher, matcher.compute_bitmask()  # the first is the costly one
 
     def _build(self) -> Any:
         """llguidance alone would bar every added token that looks like a tag, such as Qwen's `<tool_call>`."""

@@ -148,7 +148,7 @@ class Backbone(Runner):
             sampling = sampling.model_copy(update={"max_tokens": len(script)})
         else:
             if source := reply_grammar(options, self._template.dialect, thought):
-                grammar = GrammarConstraint(self._vocabulary, source)
+                grammar = GrammarConstraint(self._vocabulary, source, job.cache_salt)
             policy.constraint = self._budget(options, thought, grammar) or grammar
         if options.logprobs is not None or options.prompt_logprobs is not None:
             self._vocabulary.load()
@@ -195,7 +195,9 @@ class Backbone(Runner):
 
     def step(self, jobs: list[Job]) -> bool:
         chosen = self._pacer.choose({job.state.request for job in jobs})
-        return self.engine.step(chosen) or len(chosen) < len(jobs)
+        more = self.engine.step(chosen) or len(chosen) < len(jobs)
+        self.rests_until = self.engine.next_launch if self._pacer.spoken else 0
+        return more
 
     def close(self, job: Job) -> None:
         if not isinstance(job.state, ReplyWriter):

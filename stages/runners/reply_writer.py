@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from omnistage.stages.chunks import Alternatives, Text, Token, ToolCall, Usage
-from omnistage.stages.llm.outputs import Logprobs
+from omnistage.stages.llm.outputs import Logprobs, SampledLogprobs
 from omnistage.stages.llm.request import Request, RowKind, Update
 from omnistage.stages.prompts.constraints import GrammarConstraint
 from omnistage.stages.prompts.reader import ReplyReader
@@ -47,10 +47,13 @@ class ReplyWriter:
         self.request.closed |= self._job.ending is not None
 
     def _report(self, update: Update) -> None:
-        job, tokens, chunks = self._job, update.tokens, list[Text]()
-        scored = [each for kind, rows in update.rows if kind == "logprobs" for each in self._tokens(rows)]
+        job, tokens = self._job, update.tokens
+        chunks: list[Text] = []
+        scored: tuple[Token, ...] = ()
+        for kind, rows in update.rows:
+            scored += self._tokens(rows) if kind == "logprobs" else ()
         for at, token in enumerate(tokens):
-            chunks.append(self._chunk(token, update.last and at + 1 == len(tokens), tuple(scored[at : at + 1])))
+            chunks.append(self._chunk(token, update.last and at + 1 == len(tokens), scored[at : at + 1]))
             if chunks[-1].usage:
                 break
         if update.last and not tokens:
@@ -117,10 +120,11 @@ class ReplyWriter:
                 case "embeds" | "tap" if self._spoken:
                     self._spoken.add(kind, rows)
 
-    def _tokens(self, rows: Logprobs) -> tuple[Token, ...]:
-        spelt, (tokens, chosen, top, top_tokens) = self._vocabulary.bytes_of_each, map(np.ndarray.tolist, rows)
-        others = map(Alternatives, map(spelt, top_tokens), map(tuple, top))
-        return tuple(map(Token.of, spelt(tokens), chosen, others))
+    def _tokens(self, rows: Logprobs | SampledLogprobs) -> tuple[Token, ...]:
+        spelt, tokens = self._vocabulary.spelling(), []
+        for token, chosen, top, top_tokens in rows.listed():
+            tokens.append(Token.of(spelt(token), chosen, Alternatives(tuple(map(spelt, top_tokens)), tuple(top))))
+        return tuple(tokens)
 
 
 def _without(given: list[tuple[RowKind, Any]], surplus: int) -> list[tuple[RowKind, Any]]:

@@ -28,13 +28,13 @@ class SpokenRows:
         self._spoken: list[bool] = []
 
     def add(self, kind: str, rows: Tensor) -> None:
-        port = self._ports[kind]
-        if count := min(port.prompt_rows, len(rows)):
-            self._job.emit(port.name, rows if count == len(rows) else rows[:count])
+        port, length = self._ports[kind], rows.shape[0]
+        if count := min(port.prompt_rows, length):
+            self._job.emit(port.name, rows if count == length else rows[:count])
             port.prompt_rows -= count
-            port.waiting += [rows[at, None] for at in range(count, len(rows))]
+            port.waiting += [rows[at, None] for at in range(count, length)]
         else:
-            port.waiting += [rows] if len(rows) == 1 else rows.split(1)
+            port.waiting += [rows] if length == 1 else rows.split(1)
 
     def release(self, start: int, stop: float) -> None:
         """The content is known to run from `start` to at least `stop`, in characters of the whole reply."""

@@ -40,7 +40,7 @@ class _Rows:
             if self.missing:
                 self.prompt.append(chunk[: self.missing])
                 chunk, self.missing = chunk[self.missing :], max(0, self.missing - len(chunk))
-            self.reply += [chunk] if len(chunk) == 1 else [row[None] for row in chunk]
+            self.reply += [chunk] if chunk.shape[0] == 1 else [row[None] for row in chunk]
         self.read = len(self.stream.chunks)
 
 
@@ -81,7 +81,9 @@ class SpeechRunner(Runner):
             elif openings < _OPENINGS_PER_STEP:
                 self._listen(job)
                 openings += job.state.speech is not None
-        return self.engine.step(dict.fromkeys(job.state.speech for job in jobs if job.state.speech))
+        more = self.engine.step(dict.fromkeys(job.state.speech for job in jobs if job.state.speech))
+        self.rests_until = self.engine.next_launch
+        return more
 
     def close(self, job: Job) -> None:
         if job.state.speech:

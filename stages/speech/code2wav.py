@@ -6,6 +6,7 @@ samples. Those are computed all the same and zeroed, so that new and old streams
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from omnistage.stages.weights.reader import Weights
 
 CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of sound
 STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
+
+Activate = Callable[..., Tensor]  # of an input, and perhaps its `history`
 
 
 class Parts:
@@ -40,15 +43,17 @@ class Parts:
         weight = weight.flip(2).permute(3, 1, 2, 0).reshape(rate * narrow, taps, wide)
         return _Convolution(weight, weights.read("conv.bias", (narrow,)).repeat(rate), 1, self)
 
-    def snake(self, weights: Weights, channels: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def snake(self, weights: Weights, channels: int) -> Callable[[Tensor], Activate]:
+        """It is first given each stream's silent steps."""
         frequency = weights.read("alpha", (channels,)).float().exp()
         gain = 1 / (weights.read("beta", (channels,)).float().exp() + 1e-9)
-        return lambda x, silent: self.kernels.snake(x, frequency, gain, silent)
+        return lambda silent: partial(self.kernels.snake, frequency=frequency, gain=gain, silent=silent)
 
 
-def _after_history(x: Tensor, state: Tensor, part: slice) -> Tensor:
+def _after_history(x: Tensor, state: Tensor, part: slice, activate: Activate | None = None) -> Tensor:
+    """The activation does the joining too, which alone would take longer than both."""
     history = state[:, part].unflatten(1, (-1, x.shape[2]))
-    joined = torch.cat([history, x], 1)
+    joined = activate(x, history=history) if activate else torch.cat([history, x], 1)
     history.copy_(joined[:, x.shape[1] :])
     return joined
 
@@ -58,10 +63,11 @@ class _Convolution:
         self._weight, self._bias, self._dilation, self._kernels = weight.contiguous(), bias, dilation, parts.kernels
         self._history = parts.history((weight.shape[1] - 1) * dilation, weight.shape[2])
 
-    def __call__(self, x: Tensor, state: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, state: Tensor, activate: Activate | None = None) -> Tensor:
         if self._weight.shape[1] == 1:
-            return F.linear(x, self._weight[:, 0], self._bias)
-        return self._kernels.convolve(_after_history(x, state, self._history), self._weight, self._bias, self._dilation)
+            return F.linear(activate(x) if activate else x, self._weight[:, 0], self._bias)
+        recent = _after_history(x, state, self._history, activate)
+        return self._kernels.convolve(recent, self._weight, self._bias, self._dilation)
 
 
 def _head_dim(config: Any) -> int:
@@ -141,9 +147,9 @@ class _Block:
             )
 
     def __call__(self, x: Tensor, state: Tensor, silent: Tensor) -> Tensor:
-        x = self._stretch(self._snake(x, torch.zeros_like(silent)), state).reshape(x.shape[0], -1, self._width)
+        x = self._stretch(x, state, self._snake(torch.zeros_like(silent))).reshape(x.shape[0], -1, self._width)
         for first_snake, wide, second_snake, pointwise in self._units:
-            x = x + pointwise(second_snake(wide(first_snake(x, silent), state), silent), state)
+            x = x + pointwise(wide(x, state, first_snake(silent)), state, second_snake(silent))
         return x
 
 
@@ -214,4 +220,4 @@ class Code2Wav:
             missing = (missing + self.missing_blocks) * block.rate
             silent = missing - starts * (x.shape[1] // frames * block.rate)
             x = block(x, state, silent)
-        return self._last(self._last_snake(x, silent), state)[:, :, 0].float().clamp(-1, 1)
+        return self._last(x, state, self._last_snake(silent))[:, :, 0].float().clamp(-1, 1)

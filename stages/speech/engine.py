@@ -1,8 +1,9 @@
 """The step loop for a talker: rows of text in, frames of codes out."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,25 @@ from omnistage.stages.llm.transfers import upload
 from omnistage.stages.speech.talker import CodecTalker, Opening
 
 
+class Rows(NamedTuple):
+    """Of a step's tensor. A view for each speech would cost the host more than the step costs a GPU."""
+
+    source: Tensor
+    start: int
+    stop: int
+
+
+def joined(parts: Iterable[Rows]) -> Tensor:
+    """Neighbours take one slice."""
+    runs: list[Rows] = []
+    for part in parts:
+        if runs and runs[-1].source is part.source and runs[-1].stop == part.start:
+            part = Rows(part.source, runs.pop().start, part.stop)
+        runs.append(part)
+    slices = [source[start:stop] for source, start, stop in runs]
+    return slices[0] if len(slices) == 1 else torch.cat(slices)
+
+
 class Speech(Sequence):
     """Its next input needs both its last frame and a text row, so it waits when the thinker is behind."""
 
@@ -23,15 +43,15 @@ class Speech(Sequence):
         super().__init__(opening.positions)
         self.identities = opening.identities
         self.policy, self.predictor_policy, self.listener = policy, predictor_policy, listener
-        self.inputs = [opening.inputs]  # all are kept, to recompute after pre-emption
+        self.inputs = [Rows(opening.inputs, 0, len(opening.inputs))]  # all are kept, to recompute after pre-emption
         self.text: deque[Tensor] = deque()
         self.text_ended = False
-        self.frame_embed: Tensor | None = None
+        self.frame_embed: Rows | None = None
 
-    def between(self, start: int, stop: int) -> Tensor:
+    def between(self, start: int, stop: int) -> Rows:
         if start == self.length - 1 and len(self.inputs) > 1:
             return self.inputs[-1]
-        return torch.cat(self.inputs)[start:stop]
+        return Rows(joined(self.inputs), start, stop)
 
 
 class SpeechEngine(StepLoop[Speech, list[Speech]]):
@@ -46,7 +66,7 @@ class SpeechEngine(StepLoop[Speech, list[Speech]]):
         return self.scheduler.schedule(active)
 
     def _forward(self, spans: list[Span[Speech]]) -> None:
-        self.model.forward(spans, torch.cat([speech.between(start, stop) for speech, start, stop in spans]))
+        self.model.forward(spans, joined(speech.between(start, stop) for speech, start, stop in spans))
 
     def _can_go_on(self, speech: Speech) -> bool:
         has_inputs = speech.frame_embed is not None and bool(speech.text or speech.text_ended)
@@ -56,10 +76,10 @@ class SpeechEngine(StepLoop[Speech, list[Speech]]):
         if not speeches:
             return
         text = torch.cat([speech.text[0] if speech.text else self.talker.pad_row for speech in speeches])
-        frames = torch.stack([speech.frame_embed for speech in speeches if speech.frame_embed is not None])
+        frames = joined(speech.frame_embed for speech in speeches if speech.frame_embed)
         inputs = self.talker.inputs(frames, upload(text, self.model.device, self.model.dtype))
-        for speech, row in zip(speeches, inputs.split(1)):
-            speech.inputs.append(row)
+        for row, speech in enumerate(speeches):
+            speech.inputs.append(Rows(inputs, row, row + 1))
             speech.length, speech.frame_embed = speech.length + 1, None
             if speech.text:
                 speech.text.popleft()
@@ -72,8 +92,8 @@ class SpeechEngine(StepLoop[Speech, list[Speech]]):
         first_codes = sample(logits, [speech.policy for speech in rows], self.model.kernels)
         codes, embeds = self.talker.frames(list(rows.values()), first_codes, [s.predictor_policy for s in rows])
         flight = take_off(list(rows), codes, self.model.device)
-        for speech, embed in zip(rows, embeds.unbind()):
-            speech.frame_embed = embed
+        for row, speech in enumerate(rows):
+            speech.frame_embed = Rows(embeds, row, row + 1)
         return flight
 
     def _report(self, notes: list[Speech], picks: list[list[int]]) -> None:

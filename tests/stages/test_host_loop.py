@@ -1,5 +1,7 @@
 """The step loop, with a runner that echoes one chunk a step."""
 
+import time
+
 import pytest
 
 from omnistage.stages import Declaration, InputError, Runner, StageError
@@ -145,3 +147,27 @@ def test_an_equal_does_not_take_the_place_of_a_job_that_runs():
         bench.host.post([Chunk("flood1", "in", 0, 1)])
         bench.result("flood0")
     assert list(bench.finished) == ["flood1", "flood0"]
+
+
+def test_a_job_that_comes_while_the_runner_rests_is_prepared_and_joins_its_next_step():
+    class Resting(Echo):
+        def prepare(self, job):
+            if job.id == "late":
+                self.rests_until = 0
+
+        def step(self, jobs):
+            steps.append([job.id for job in jobs])
+            self.rests_until = time.monotonic() + 3600 * (len(steps) == 1)
+            return super().step(jobs)
+
+    steps = []
+    with Bench(runner := Resting(True)) as bench:
+        bench.host.post(list(commands("early", *request(1, 2))))
+        bench.until(lambda: bench.chunks["early"]["out"])
+        time.sleep(0.05)
+        bench.host.post(list(commands("late", *request(4))))
+        assert (bench.result("early")["out"], bench.result("late")["out"]) == ([1, 0.5], [0.25])
+        runner.rests_until = time.monotonic() + 3600  # it still stops
+        bench.host.post([])
+    assert steps[0] == ["early"] and ["early", "late"] in steps[1:3]
+    assert bench.finished["early"].worked_s >= 0.04

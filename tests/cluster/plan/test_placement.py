@@ -2,9 +2,9 @@ import pytest
 
 from omnistage.cluster import application
 from omnistage.cluster.plan.blueprint import draw_up
-from omnistage.cluster.plan.placement import Node, place, shortfall
+from omnistage.cluster.plan.placement import Node, actors_of, place, shortfall
 from omnistage.cluster.runtime import deploy, ray_cluster
-from omnistage.stages import Declaration, StageRegistry
+from omnistage.stages import ConfigError, Declaration, StageRegistry
 from support import fakes
 
 
@@ -153,3 +153,50 @@ def test_only_the_minimum_replicas_must_fit(placed):
 
     assert missing(2) is None
     assert "stage 'vision' (replica 3)" in missing(3)
+
+
+@pytest.mark.parametrize(
+    ("count", "stages", "shares"),
+    [
+        (0, {}, [0, 0, 0]),
+        (1, {"talker": {"replicas": 1}}, [0.12, 0.87, 0]),
+        (4, {}, [0.12, 0.87, 0]),
+        (2, {"vision": {"replicas": 2}, "thinker": {"replicas": 2}}, [0.12, 0.87, 0]),
+        (1, {"vision": {"gpu": 0.3}, "thinker": {"gpu": 0.7}}, [0.3, 0.7, 0]),
+    ],
+)
+def test_stages_that_share_an_actor_share_its_gpu(placed, count, stages, shares):
+    plans = placed(nodes := [Node(16, count)], stages=stages, shared_actors=[["thinker", "vision"]])
+    assert gpus(plans) == shares and shortfall(list(plans.values()), nodes) is None
+    actors = {actor.id: actor.gpu for actor in actors_of(list(plans.values()))}
+    assert actors == {"vision+thinker": pytest.approx(sum(shares)), "talker": 0}
+
+
+def test_a_shared_actor_needs_room_for_all_its_stages_on_one_gpu(placed):
+    stages = {"vision": {"gpu": 0.4}, "thinker": {"gpu": 0.4}}
+    halves = [Node(8, 0.5), Node(8, 0.5)]
+    assert shortfall(list(placed(halves, stages=stages, device="cuda").values()), halves) is None
+    plans = placed(halves, stages=stages, device="cuda", shared_actors=[["vision", "thinker"]])
+    assert "stage 'vision+thinker' (replica 1) needs 1 x 0.8 GPU" in shortfall(list(plans.values()), halves)
+
+
+def test_a_stage_that_is_off_leaves_its_actor_to_the_others(placed):
+    plans = placed([Node(8, 1)], stages={"vision": False}, shared_actors=[["vision", "thinker"]])
+    assert (plans["thinker"].actor, plans["thinker"].gpu) == (("thinker",), 1)
+
+
+@pytest.mark.parametrize(
+    ("shared", "stages", "words"),
+    [
+        ([["thinker", "tlaker"]], {}, "'tlaker': the graph has no such stage"),
+        ([["vision", "thinker"], ["thinker", "talker"]], {}, "'thinker' twice"),
+        ([["vision", "thinker"]], {"thinker": {"ranks": 2}}, "each must have one rank"),
+        ([["vision", "thinker"]], {"thinker": {"replicas": 2}}, "the same `replicas`"),
+        ([["vision", "thinker"]], {"thinker": {"gpu": 0.5}}, "to each of them, or to none"),
+        ([["vision", "thinker"]], {"thinker": {"gpu": 0.7}, "vision": {"gpu": 0.4}}, "add up to at most 1"),
+        ([["thinker", "talker"]], {}, "'talker' runs on the CPU"),
+    ],
+)
+def test_stages_that_cannot_share_an_actor_are_refused(placed, shared, stages, words):
+    with pytest.raises(ConfigError, match=words):
+        placed([Node(16, 2)], stages=stages, shared_actors=shared)

@@ -66,3 +66,13 @@ def test_a_draining_replica_is_the_last_resort():
 )
 def test_listening_beyond_loopback_without_a_key_is_warned_of(host, key, warns):
     assert bool(exposure_warning(Http(host, 8000, key))) == warns
+
+
+def test_a_request_stays_in_the_actor_that_holds_its_prefix():
+    links = links_to("autoregressive", "abc")
+    for name in "abc":
+        links._links[f"eye:{name}"] = link = Link(f"eye:{name}", None, links._has_staying_replica)
+        link.declaration, link.load = Declaration(name="runner", kind="engine"), "abc".index(name)
+    for key in (bytes([number]) for number in range(30)):
+        chosen = links.choose(["eye", "stage"], key)
+        assert chosen["eye"].replica == chosen["stage"].replica == choose(links, key).replica

@@ -49,3 +49,11 @@ def test_a_steps_small_tensors_share_an_object_and_one_that_cannot_be_stored_fai
     *packed, failed = tensors.pack_events(chunks, None)
     assert [chunk.value.shape for chunk in packed] == [(2, 3), (2, 2), (2, 2**18)]
     assert (failed.job, failed.ending) == ("unlucky", "failed") and "could not be stored" in str(failed.error)
+
+
+def test_tensors_that_stay_in_the_process_are_copied_and_skip_the_store():
+    rows = torch.arange(6.0).view(2, 3).bfloat16()
+    chunks = [Chunk("job", "rows", 0, {"all": rows}), Chunk("job", "rows", 1, rows[:1])]
+    whole, single = map(tensors.opened_at_once, tensors.pack_events(chunks, None, lambda chunk: True))
+    rows.zero_()
+    assert (whole.value["all"].tolist(), single.value.tolist()) == ([[0, 1, 2], [3, 4, 5]], [[0, 1, 2]])

@@ -10,10 +10,11 @@ import pytest
 import ray.cloudpickle
 
 from omnistage.cluster.requests.flow import Flow, Standing
-from omnistage.cluster.worker.jobs import JobTable
+from omnistage.cluster.telemetry.metrics import StageMeters
+from omnistage.cluster.worker.jobs import HostedStage, JobTable
 from omnistage.cluster.worker.protocol import Assign, Delivery
 from omnistage.cluster.worker.tensors import PackedTensor
-from omnistage.stages import Declaration, Runner, StageError, builtin_registry
+from omnistage.stages import Declaration, Runner, StageError, Text, builtin_registry
 from omnistage.stages.messages import Cancel, Chunk, End, Finished, Open
 from omnistage.stages.routing import Hop
 from support.hosted import LocalLinks
@@ -200,3 +201,39 @@ def test_what_a_pipeline_learns_of_a_runner_names_none_of_the_modules_that_impor
     for name in registry.names():
         sent = ray.cloudpickle.dumps(asyncio.run(attach(registry.find(name).declaration)))
         assert set(re.findall(rb"omnistage\.[a-z_.]+", sent)) == {b"omnistage.stages.runner"}, name
+
+
+def test_under_load_later_tokens_gather_for_a_poll_and_a_first_token_or_an_end_never_waits(monkeypatch):
+    monkeypatch.setattr("omnistage.cluster.worker.jobs._GATHERING_S", 0.2)
+
+    async def run():
+        table, names = JobTable(None), [str(number) for number in range(32)]
+        runner = SimpleNamespace(declaration=Twice.declaration)
+        table.stages["stage"] = HostedStage(SimpleNamespace(runner=runner, post=list), StageMeters())
+        table.settled.set()
+        await table.attach("client", "stage")
+        await table.submit("client", [each for name in names for each in (assign(name, 1), End(name, "in"))])
+        filled = table._clients["client"].filled
+
+        def wakes(*events):
+            table.on_events("stage", events)
+            return filled.is_set()
+
+        assert wakes(Chunk("0", "out", 0, Text("a"))) and len((await table.poll("client")).news) == 1
+        assert not wakes(Chunk("0", "out", 1, Text("b"))) and not wakes(Chunk("0", "out", 2, Text("c")))
+        await until(filled.is_set)
+        assert [chunk.value.text for chunk in (await table.poll("client")).news] == ["b", "c"]
+        assert wakes(Chunk("0", "out", 3, Text("d")), Finished("0", "done", None, 0, 0))
+        await table.poll("client")
+        assert wakes(Chunk("1", "out", 1, Text("b")))  # 31 are no load
+
+    asyncio.run(run())
+
+
+def test_a_pause_between_writes_ends_with_the_request():
+    async def run():
+        async with two_stages() as rig, asyncio.timeout(30):
+            await (flow := rig.start()).pause(3600)
+            assert flow.ending == "done"
+
+    asyncio.run(run())

@@ -35,7 +35,7 @@ def test_a_picture_gets_the_processors_pixels_wherever_it_is_resized(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "most"), [((1654, 2339), 2**23), ((1654, 2339), 2**20), ((901, 733), 2**20)])
+@pytest.mark.parametrize(("size", "most"), [((1654, 2339), 2**23), ((1654, 2339), 2**21), ((901, 733), 2**20)])
 @torch.inference_mode()
 def test_a_gpu_gives_the_hosts_pixels_at_real_size(size, most):
     noise = Image.effect_noise(size, 90).convert("RGB")  # its edges overshoot, and are clipped after each direction

@@ -58,6 +58,29 @@ def test_activate(dtype, activation):
 
 
 @dtypes
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("width", [70, 9000])
+def test_adjust(dtype, width, masked):
+    many = torch.randperm(width)[:600].tolist()
+    runs = [many, [*many[:9], 5, 5, width - 1], [], [], [width - 1], [], [], many]
+    bounds = np.cumsum([0, *map(len, runs)])
+    amounts = (torch.rand(bounds[-1]) + 0.5).view(torch.int32)
+    table = torch.cat([torch.tensor([*bounds, *np.concatenate(runs)]).int(), amounts]).to(DEVICE)
+    allowed = torch.randint(256, (4, -(-width // 32) * 4), dtype=torch.uint8, device=DEVICE) if masked else None
+    logits = random(4, width).to(dtype)
+    exact = DEFINITIONS.adjust(logits, table, allowed)
+    assert exact.isinf().any() == masked and (exact[1] == logits[1]).logical_or(exact[1].isinf()).all()
+    torch.testing.assert_close(TRITON.adjust(logits, table, allowed), exact, rtol=1e-6, atol=1e-6)
+
+
+@dtypes
+def test_snake_after_its_history(dtype):
+    x, frequency, gain, state = random(3, 50, 24), random(24).exp(), random(24).exp(), random(3, 400)
+    silent = torch.tensor([7, -5, 60], device=DEVICE)
+    assert_agrees(lambda k, t: k.snake(x.to(t), frequency, gain, silent, state.to(t)[:, 8:152].view(3, 6, 24)), dtype)
+
+
+@dtypes
 def test_snake(dtype):
     x, frequency, gain = random(3, 50, 24), random(24), random(24)
     assert_agrees(lambda k, t: k.snake(x.to(t), frequency, gain, torch.tensor([7, -5, 60], device=DEVICE)), dtype)
@@ -281,7 +304,7 @@ def test_experts_with_a_bias_gains_and_tokens_that_sit_out(dtype, sigmoid, activ
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 64, 1000])
+@pytest.mark.parametrize("tokens", [1, 64, 200, 600, 1500])
 @pytest.mark.parametrize(("top_k", "hidden", "inner"), [(8, 2048, 768), (6, 1024, 384)])
 def test_experts_at_the_size_of_qwen3_omni(tokens, top_k, hidden, inner):
     check_experts(torch.bfloat16, tokens, 128, hidden, inner, Routing(top_k, True))

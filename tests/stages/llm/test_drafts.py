@@ -11,7 +11,6 @@ import torch
 
 from omnistage.stages.llm import drafting
 from omnistage.stages.llm.drafting import DraftingEngine
-from omnistage.stages.llm.outputs import Logprobs
 from omnistage.stages.llm.request import Request, Want
 from omnistage.stages.llm.sampler import Policy
 from omnistage.stages.llm.speculation import Pace
@@ -64,7 +63,7 @@ def guesser(truth, rng):
 
 def rows(updates, kind):
     found = [own for update in updates for name, own in update.rows if name == kind]
-    return torch.cat([torch.from_numpy(own.chosen) if isinstance(own, Logprobs) else own for own in found])
+    return torch.cat([own if torch.is_tensor(own) else torch.tensor([row[1] for row in own.listed()]) for own in found])
 
 
 def some_prompts():

@@ -7,6 +7,7 @@ import argparse
 import re
 import sys
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from support.files import recorded
 from support.harness import run_one
 
 THREADS, MODEL = torch.get_num_threads(), "openai/whisper-base"
+WORDS = 1650  # over ten minutes; a shorter text begins again
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text().partition("Definitions.")[2].partition("END OF TERMS")[0]
 
 
@@ -37,7 +39,7 @@ def errors(said, heard):
 
 def main(path, text_file, voice, converted):
     written = Path(text_file).read_text() if text_file else LICENCE
-    said = " ".join(re.sub(r'\(\w+\)|\d+|["%/()]', " ", written).lower().split()[:1450])
+    said = " ".join(islice(cycle(re.sub(r'\(\w+\)|\d+|["%/()]', " ", written).lower().split()), WORDS))
     if not Path(path).exists():
         talker = PiperTalker(StageContext(stage="talker", model="", config={"voices": [voice]}, threads=THREADS))
         chunks = run_one(talker, {"text": Text(said)}, ["audio"])["audio"]
@@ -61,7 +63,7 @@ def main(path, text_file, voice, converted):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", help="of the WAV file")
-    parser.add_argument("--text-file", help="its first 1,450 words are read, instead of the project's licence")
+    parser.add_argument("--text-file", help="it is read instead of the project's licence")
     parser.add_argument("--voice", default="en_US-ljspeech-medium")
     parser.add_argument("--converted", help="faster-whisper's folder, to time that instead")
     main(**vars(parser.parse_args()))
