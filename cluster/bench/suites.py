@@ -70,7 +70,7 @@ def omni(shape: Path | None, streams: int, say: Say, quantization: str | None = 
             base = read_document(_OMNI_IN_INT4)
             base["stages"] = gpu_memory.as_on_smaller_gpu(base["stages"], 40e9)
         if shared:
-            base["shared_actors"] = report.setting["shared_actors"] = [_SPEAKING]
+            base["shared_actors"], report.setting["shared_actor"] = [_SPEAKING], "+".join(_SPEAKING)
         watch = gpu_memory.GpuWatch(deployment_of(context, growth.LONGEST, base))
         _, target = stack.enter_context(
             checked_server(context, growth.LONGEST, {} if shape else fewer_layers, report, say, base)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.encoders.base import Export, Prepared
+from omnistage.stages.encoders.graphed_layers import GraphedLayers
 from omnistage.stages.encoders.sound import RATE, SoundEncoder
 from omnistage.stages.export.program import Range
 from omnistage.stages.export.tower import Call, Ranges, TowerExport
+from omnistage.stages.llm.transfers import upload
 
 _CONVOLVED_CHUNKS = 64  # at a time; the published 500 take 3 GB
 _MOST_WINDOWS = 16  # in one call of an engine
@@ -48,13 +50,24 @@ class QwenAudio(SoundEncoder):
         self._tower = checkpoint.weights.under(*self.prefixes).load(self.tower_type(), self.config)
         self._tower.config._attn_implementation = self.attention
         self._tower.conv_chunksize = _CONVOLVED_CHUNKS
+        self._pools = hasattr(self.modeling, "get_pool_indices")  # Qwen2.5-Omni's tower halves its tokens
+        self._chunk = 2 * self.config.n_window  # frames
+        self._window = 1 if self._pools else self.config.n_window_infer // self._chunk  # chunks
+        self._longest = self._tokens_for(self._window * self._chunk)
+        if self.cuda_graphs:
+            layers = GraphedLayers(self._tower.layers, self.config.d_model, self._longest, checkpoint.weights.lora)
+            self._tower.layers = torch.nn.ModuleList([layers])
         self.allocate(thinker.text_config, self.config.output_dim, thinker.text_config.max_position_embeddings)
 
     def infer(self, items: Sequence[Prepared]) -> Tensor:
         # Beside a longer sound, one shorter than a window would be padded, and so come out differently.
-        if len(items) > 1 and any(item.inputs["frames"] < 2 * self.config.n_window for item in items):
+        if len(items) > 1 and any(item.inputs["frames"] < self._chunk for item in items):
             return torch.cat([self.infer([item]) for item in items])
-        return self.run_tower(self.joined(items, "features", 1), feature_lens=self.joined(items, "frames"))
+        features = torch.cat([item.inputs["features"] for item in items], 1)
+        frames = torch.cat([item.inputs["frames"] for item in items])
+        chunks, lengths = self.modeling.chunk_and_pad_features(features, frames, self.config.n_window)
+        inputs = self._laid_out(chunks.contiguous(), lengths, frames.tolist())
+        return self.run_tower(**{name: upload(own, self.device, own.dtype) for name, own in inputs.items()})
 
     def largest_step(self) -> list[Prepared]:
         """No window sees another, so many short sounds take what a long one does."""
@@ -62,37 +75,31 @@ class QwenAudio(SoundEncoder):
         rows = min(self.max_positions, self.rows_for(int(seconds * RATE) // self._extractor.hop_length))
         return [item] * -(-max(rows, self.step_rows) // self.rows(item))
 
-    def run_tower(self, features: Tensor | None = None, **layout: Any) -> Tensor:
-        return self._tower(features, **layout).last_hidden_state[:, None]
+    def run_tower(self, **inputs: Tensor) -> Tensor:
+        """Takes what `_laid_out` gives."""
+        return self._tower(None, max_seqlen=self._longest, **inputs).last_hidden_state[:, None]
 
     def export(self) -> Export:
-        """It is given the chunks and bounds that it would work out. No window sees another, so a sound is cut there."""
-        chunk = 2 * self.config.n_window  # frames
-        pools = hasattr(self.modeling, "get_pool_indices")  # Qwen2.5-Omni's tower halves its tokens
-        window = 1 if pools else self.config.n_window_infer // chunk  # chunks
-        tokens_for = (lambda frames: (frames + 1) // 2) if pools else self.rows_for
-        longest, windows = tokens_for(window * chunk), Range(1, 2, _MOST_WINDOWS)
+        """No window sees another, so a sound is cut there."""
+        chunk, window, windows = self._chunk, self._window, Range(1, 2, _MOST_WINDOWS)
 
         def run(**inputs: Tensor) -> Tensor:
             self._tower.conv_chunksize = [inputs["padded_feature"].shape[0]]  # TensorRT has no lists of tensors
-            return self.run_tower(None, max_seqlen=longest, **inputs)
+            return self.run_tower(**inputs)
 
         def calls(items: Sequence[Prepared], ranges: Ranges) -> Iterator[Call]:
             for item in items:
                 sound = item.inputs["features"], item.inputs["frames"]
                 chunked = self.modeling.chunk_and_pad_features(*sound, self.config.n_window)
                 for chunks, lengths in zip(*(part.split(ranges["chunks"].most) for part in chunked)):
-                    tokens, rows = tokens_for(int(lengths.sum())), self.rows_for(int(lengths.sum()))
-                    inputs = {"padded_feature": chunks, "chunk_lengths": lengths, "valid_indices": torch.arange(tokens)}
-                    inputs["cu_seqlens"] = torch.tensor([*range(0, tokens, longest), tokens])
-                    if rows:  # a last token with no partner makes none
-                        yield inputs | ({"pool_indices": 2 * torch.arange(rows)} if pools else {}), rows
+                    if rows := self.rows_for(frames := int(lengths.sum())):  # a last token with no partner makes none
+                        yield self._laid_out(chunks, lengths, [frames]), rows
 
         frames = 4, *(count * window * chunk for count in windows[1:])
         ranges = {
             "chunks": Range(1, *(count * window for count in windows[1:])),
             "frames": Range(4, chunk, chunk),
-            "tokens": Range(*map(tokens_for, frames)),
+            "tokens": Range(*map(self._tokens_for, frames)),
             "bounds": Range(*(count + 1 for count in windows)),
             "rows": Range(*map(self.rows_for, frames)),
         }
@@ -111,3 +118,23 @@ class QwenAudio(SoundEncoder):
         frames = int(out.attention_mask.sum())
         inputs = {"features": out.input_features[0, :, :frames].to(self.dtype), "frames": torch.tensor([frames])}
         return Prepared(inputs, np.full(self.rows_for(frames), self.placeholder))
+
+    def _tokens_for(self, frames: int) -> int:
+        return (frames + 1) // 2 if self._pools else self.rows_for(frames)
+
+    def _laid_out(self, chunks: Tensor, lengths: Tensor, frames: list[int]) -> dict[str, Tensor]:
+        """On the host, all that the tower would work out for sounds of so many frames.
+
+        It would do so in ways that cannot be traced, and that wait for the GPU some twenty times.
+        """
+        valid, bounds, pairs, place = [], [0], [], 0
+        for own in frames:
+            first, tokens = bounds[-1], self._tokens_for(own)
+            valid.append(place + np.arange(tokens))
+            pairs.append(first + 2 * np.arange(self.rows_for(own)))
+            bounds += [*range(first + self._longest, first + tokens, self._longest), first + tokens]
+            place += -(-own // self._chunk) * self._tokens_for(self._chunk)
+        indices = {"valid_indices": np.concatenate(valid), "cu_seqlens": np.array(bounds)}
+        indices |= {"pool_indices": np.concatenate(pairs)} if self._pools else {}
+        inputs = {"padded_feature": chunks, "chunk_lengths": lengths}
+        return inputs | {name: torch.from_numpy(own) for name, own in indices.items()}

@@ -128,6 +128,7 @@ def test_the_real_size_towers_agree_with_transformers(tmp_path, shape, modality)
         whole, tower_type, weights = encoder.parts(stand_in)
         config, processed = whole.vision_config, encoder._processor(pictures, return_tensors="pt").to("cuda")
         inputs = processed["pixel_values"], processed["image_grid_thw"]
+    encoder.infer(items[::-1] * 2)  # what it leaves in a graph's buffers must not matter
     ours = encoder.infer(items)[:, 0]
     config._attn_implementation = "sdpa"
     exact, theirs = (

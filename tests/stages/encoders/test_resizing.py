@@ -1,5 +1,7 @@
 """Resizing on the device, against the processors' own on the host."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from PIL import Image
@@ -8,11 +10,13 @@ from omnistage.stages.families import load_encoder, open_checkpoint
 from support.files import cat
 from support.models import checkpoint, context
 
+LONG = {"text_config": {"max_position_embeddings": 2**15}}  # a picture may take half
 OTHERS = "qwen2_vl qwen3_vl qwen3_5 glm4v glm_ocr qwen2_5_omni qwen3_omni ernie ovis paddleocr dots keye"
 
 
-def encoder_of(name, device="cpu", **config):
-    return load_encoder(open_checkpoint(context(checkpoint(name)[0], device, **config)), "image")
+def encoder_of(name, device="cpu", overrides=None, **config):
+    own = replace(context(checkpoint(name)[0], device, **config), hf_overrides=overrides or {})
+    return load_encoder(open_checkpoint(own), "image")
 
 
 def check(encoder, picture):
@@ -39,7 +43,7 @@ def test_a_picture_gets_the_processors_pixels_wherever_it_is_resized(name):
 @torch.inference_mode()
 def test_a_gpu_gives_the_hosts_pixels_at_real_size(size, most):
     noise = Image.effect_noise(size, 90).convert("RGB")  # its edges overshoot, and are clipped after each direction
-    check(encoder_of("qwen2_5_vl", "cuda", max_pixels=most), Image.blend(noise, cat(size), 0.2))
+    check(encoder_of("qwen2_5_vl", "cuda", LONG, max_pixels=most), Image.blend(noise, cat(size), 0.2))
 
 
 def test_a_picture_that_shrinks_much_does_not_wait_at_its_full_size():
