@@ -47,7 +47,8 @@ def test_replies_that_run_side_by_side_are_transformers_and_only_the_other_actor
         opened, actor.fetched = tensors.opened, set()
 
         def noting(message):
-            actor.fetched.add(message.stream)
+            if tensors._refs_in(getattr(message, "value", None)):
+                actor.fetched.add(message.stream)
             return opened(message)
 
         tensors.opened = noting
