@@ -61,9 +61,9 @@ class StepLoop(ABC, Generic[S, Notes]):
     @torch.inference_mode()
     def step(self, active: Collection[S]) -> bool:
         """Tells whether it did anything. If it raises, its sequences are recomputed by later steps."""
-        self.next_launch = 0
         if (flight := self._flight) and flight.comes_first:
             self._commit()
+            self.next_launch = self._timer.next_launch(0, time.monotonic())
             return True
         spans = self._schedule(active)
         tokens = sum([stop - start for _, start, stop in spans])
@@ -72,8 +72,8 @@ class StepLoop(ABC, Generic[S, Notes]):
         if not self._overlap:
             self._commit()
         self._tokens_in_flight = tokens
-        if flight and self._flight and not self._flight.urgent:
-            self.next_launch = self._timer.next_launch(tokens, len(spans))
+        follows = flight and self._flight and not self._flight.urgent
+        self.next_launch = self._timer.next_launch(tokens if follows else 0, time.monotonic())
         return bool(spans or flight)
 
     def _run(self, spans: list[Span[S]]) -> None:
@@ -93,8 +93,9 @@ class StepLoop(ABC, Generic[S, Notes]):
         if (flight := self._flight) is None:
             return
         if flight.landed:
+            waited_from = time.monotonic()
             flight.landed.synchronize()
-            self._timer.note_landing(self._tokens_in_flight, time.monotonic())
+            self._timer.note_landing(self._tokens_in_flight, waited_from, time.monotonic())
         self._flight = None
         self._report(flight.notes, flight.on_host.tolist())
 

@@ -59,7 +59,7 @@ def test_activate(dtype, activation):
 
 @dtypes
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("width", [70, 9000])
+@pytest.mark.parametrize("width", [70, 9000, pytest.param(152_064, marks=pytest.mark.extended)])
 def test_adjust(dtype, width, masked):
     many = torch.randperm(width)[:600].tolist()
     runs = [many, [*many[:9], 5, 5, width - 1], [], [], [width - 1], [], [], many]
