@@ -72,3 +72,8 @@ def test_asr_hears_full_windows(run, monkeypatch):
 def test_a_flag_that_does_not_apply_is_refused(workload, option, value):
     with pytest.raises(InputError, match=f"--{option}"):
         bench(workload, **{option: value})
+
+
+def test_only_omni_shares_an_actor():
+    with pytest.raises(InputError, match="--shared-actor"):
+        bench("vl", shared_actor=True)

@@ -1,10 +1,11 @@
 """The benchmarks that start their own server, on shrunken models and with fewer repeats. No time is checked."""
 
 import json
+from unittest import mock
 
 import pytest
 
-from omnistage.cluster.bench import bare, baseline, conversation, growth, traffic, tts, video, workloads
+from omnistage.cluster.bench import bare, baseline, conversation, growth, suites, traffic, tts, video, workloads
 from omnistage.cluster.cli.bench import bench
 from omnistage.configs import SHAPES
 
@@ -66,6 +67,13 @@ def test_omni_times_speech_and_conversations(run):
     found = run("omni", "qwen3-omni-30b-a3b.json", streams=2)
     assert {"omni_rtf_2", "omni_gapless_streams", "omni_turn_2_first_audio_ms"} < set(found["omnistage"])
     assert {"omni_first_audio_ms_1_per_s", "omni_picture_stalls_2", "omni_turn_ms_6"} < set(found["omnistage"])
+
+
+def test_omni_says_when_its_stages_share_an_actor(run, tmp_path):
+    with mock.patch.object(suites, "serving", wraps=suites.serving) as serving:
+        assert "omni_rtf_2" in run("omni", "qwen3-omni-30b-a3b.json", streams=2, shared_actor=True)["omnistage"]
+    assert serving.call_args.args[0]["shared_actors"] == [["thinker", "talker", "code2wav"]]
+    assert json.loads((tmp_path / "out.json").read_text())["shared_actor"] == "thinker+talker+code2wav"
 
 
 def test_speculation_and_adapters_stand_beside_the_plain_model(run):
