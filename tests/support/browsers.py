@@ -155,7 +155,7 @@ class Playground:
 
     def record(self):
         self["record"].click()
-        self.until(self.open_devices)
+        self.until(lambda: self["record"].text == "Finish recording")
 
     def call(self):
         self["handsfree"].click()

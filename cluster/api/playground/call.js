@@ -45,6 +45,7 @@ export class Call {
   async run(camera) {
     const ended = new Promise((resolve, reject) => this.#end = error => error ? reject(error) : resolve());
     const gate = new EchoGate(this.player);
+    $("status").textContent = "Starting…";
     try {
       const opening = this.#microphone.open((piece, age) =>
         this.#send("input_audio_buffer.append", { audio: toBase64(gate.filter(piece, age)) }), camera);

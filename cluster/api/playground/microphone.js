@@ -10,8 +10,9 @@ const ADVICE = {
 export class Microphone {
   #context = new AudioContext();
   #closed = false;
+  #stopWaiting = null;
 
-  // `onPiece` is given the samples, and how many seconds ago they were heard.
+  // Ends when sound arrives, which may take a device seconds. `onPiece` is given the samples, and their age in seconds.
   async open(onPiece, camera = false) {
     try {
       if (!navigator.mediaDevices) throw new Error("Browsers allow recording only on localhost or over HTTPS.");
@@ -27,11 +28,13 @@ export class Microphone {
     const node = new AudioWorkletNode(this.#context, "microphone", options);
     node.port.onmessage = ({ data }) => this.#closed || onPiece(data.piece, this.#context.currentTime - data.time);
     this.#context.createMediaStreamSource(this.stream).connect(node);
+    await new Promise(resolve => node.port.addEventListener("message", this.#stopWaiting = resolve, { once: true }));
   }
 
   close() {
     this.stream?.getTracks().forEach(track => track.stop());
     if (!this.#closed) this.#context.close();
     this.#closed = true;
+    this.#stopWaiting?.();
   }
 }

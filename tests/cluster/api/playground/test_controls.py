@@ -303,6 +303,29 @@ def test_a_refused_microphone_says_what_to_do(page):
         assert page[button].text == label
 
 
+@pytest.mark.parametrize(
+    ("button", "sign", "ready"), [("record", "record", "Finish recording"), ("handsfree", "status", "Listening…")]
+)
+def test_nobody_is_invited_to_speak_before_a_slow_microphone_hears(page, button, sign, ready):
+    page.run("""
+        const make = AudioContext.prototype.createMediaStreamSource;
+        AudioContext.prototype.createMediaStreamSource = function (stream) {
+          return {connect: node => window.wake = () => make.call(this, stream).connect(node)};
+        };
+    """)
+    page[button].click()
+    page.until(lambda: page.run("return Boolean(window.wake)"))
+    page.wait(0.5)
+    assert page[sign].text == "Starting…"
+    page[button].click()
+    eventually(lambda: page[sign].text != "Starting…" and not page.open_devices())
+    page.run("window.wake = null")
+    page[button].click()
+    eventually(lambda: page.run("return Boolean(window.wake)"))
+    page.run("wake()")
+    page.until(lambda: page[sign].text == ready)
+
+
 def test_a_lost_connection_says_what_to_do_and_keeps_the_question(page, browser):
     page.call()
     page.run("socket.close()")
