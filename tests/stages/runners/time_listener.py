@@ -23,7 +23,7 @@ from support.files import recorded
 from support.harness import run_one
 
 THREADS, MODEL = torch.get_num_threads(), "openai/whisper-base"
-WORDS = 1650  # over ten minutes; a shorter text begins again
+WORDS = 1650  # about ten minutes; a shorter text begins again
 LICENCE = (Path(__file__).parents[3] / "LICENSE").read_text().partition("Definitions.")[2].partition("END OF TERMS")[0]
 
 
