@@ -21,7 +21,8 @@ from support.server import Server, eventually, free_port
 
 TESTS = Path(__file__).parent.parent
 FAKE_OMNISTAGE = [sys.executable, "-m", "support.fakes"]
-HTTP = httpx.Client(timeout=240, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
+# No connection may become idle: httpcore can hand one to a thread, and then close it as surplus.
+HTTP = httpx.Client(timeout=240, limits=httpx.Limits(max_connections=None), headers={"Connection": "close"})
 
 
 def environment(*paths, **variables):
