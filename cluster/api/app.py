@@ -25,7 +25,7 @@ from omnistage.cluster.api import (
 )
 from omnistage.cluster.api.admission import Admission
 from omnistage.cluster.api.batches import routes as batches
-from omnistage.cluster.api.batches.scheduler import Scheduler
+from omnistage.cluster.api.batches.scheduler import BatchScheduler
 from omnistage.cluster.api.batches.store import Store
 from omnistage.cluster.api.client_secrets import ClientSecrets
 from omnistage.cluster.api.errors import as_api_error
@@ -109,13 +109,13 @@ def create_app(
     return app
 
 
-def start_batches(app: FastAPI, service: Service, settings: ServerSettings, journal: Journal) -> Scheduler | None:
+def start_batches(app: FastAPI, service: Service, settings: ServerSettings, journal: Journal) -> BatchScheduler | None:
     """Opens the folder of files and batches, if there is one, and runs its batches until the scheduler is closed."""
     if not settings.batches:
         return None
     app.state.batch_store = store = Store(settings.batches)
     window = min(settings.batches.concurrency, max(1, service.limits.max_queue // 2))  # the rest is for those who wait
-    return Scheduler(store, app, service.model_name, window, journal.log)
+    return BatchScheduler(store, app, service.model_name, window, journal.log)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -16,7 +16,7 @@ from omnistage.cluster.api.bodies import NonEmpty, SamplingBody, TokenIds
 from omnistage.cluster.api.choices import usage_of
 from omnistage.cluster.api.errors import ApiError
 from omnistage.cluster.api.exchange import Current
-from omnistage.cluster.api.messages import Messages, Source, convert, load_media
+from omnistage.cluster.api.messages import MediaSource, Messages, convert, load_media
 from omnistage.cluster.api.wire import JSON, MSGPACK, JsonOrMsgpackRoute, StreamedResponse
 from omnistage.cluster.requests.query import Query, gather
 from omnistage.stages.chunks import Detail, Message, RawPrompt
@@ -89,7 +89,7 @@ async def generate(body: GenerateRequest, request: Request, exchange: Current) -
     return StreamedResponse(_json(fields, arrays), JSON)
 
 
-def _prompt(body: GenerateRequest) -> tuple[Sequence[Message] | RawPrompt, list[Source]]:
+def _prompt(body: GenerateRequest) -> tuple[Sequence[Message] | RawPrompt, list[MediaSource]]:
     if sum(each is not None for each in (body.messages, body.prompt, body.prompt_ids)) != 1:
         raise ApiError("send exactly one of messages, prompt and prompt_ids")
     if body.detail != "auto" and not (body.images or body.videos):
@@ -98,10 +98,10 @@ def _prompt(body: GenerateRequest) -> tuple[Sequence[Message] | RawPrompt, list[
         if body.images or body.audio or body.videos:
             raise ApiError("images, audio and videos go with a raw prompt; messages carry their own as parts", "images")
         return convert(body.messages)
-    sources = [Source("image", f"images.{at}", each, True, body.detail) for at, each in enumerate(body.images)]
-    sources += [Source("audio", f"audio.{at}", each, True) for at, each in enumerate(body.audio)]
+    sources = [MediaSource("image", f"images.{at}", each, True, body.detail) for at, each in enumerate(body.images)]
+    sources += [MediaSource("audio", f"audio.{at}", each, True) for at, each in enumerate(body.audio)]
     for at, each in enumerate(body.videos):
-        sources.append(Source("video", f"videos.{at}", each, True, body.detail, ClipOptions()))
+        sources.append(MediaSource("video", f"videos.{at}", each, True, body.detail, ClipOptions()))
     return RawPrompt(body.prompt or body.prompt_ids or ""), sources
 
 

@@ -135,7 +135,7 @@ class ChatMessage(Body):
 Messages = Annotated[list[ChatMessage], FILLED]
 
 
-class Source(NamedTuple):
+class MediaSource(NamedTuple):
     kind: Literal["image", "audio", "video"]
     where: str
     value: str | bytes
@@ -163,13 +163,13 @@ def _transcript(id: str, where: str) -> str:
     raise ApiError(f"{where}.audio.id is {quoted(id)}, which this server did not give; send content", where)
 
 
-def convert(messages: Sequence[ChatMessage], places: Sequence[str] = ()) -> tuple[list[Message], list[Source]]:
-    sources = list[Source]()
+def convert(messages: Sequence[ChatMessage], places: Sequence[str] = ()) -> tuple[list[Message], list[MediaSource]]:
+    sources = list[MediaSource]()
     places = places or [f"messages.{index}" for index in range(len(messages))]
     return [_message(message, where, sources) for message, where in zip(messages, places)], sources
 
 
-def _message(message: ChatMessage, where: str, sources: list[Source]) -> Message:
+def _message(message: ChatMessage, where: str, sources: list[MediaSource]) -> Message:
     if message.role != "assistant":
         for key in ("audio", "tool_calls", "refusal", "reasoning", "reasoning_content"):
             if getattr(message, key):
@@ -194,26 +194,26 @@ def _message(message: ChatMessage, where: str, sources: list[Source]) -> Message
     return converted
 
 
-def _parts(part: Part, where: str, sources: list[Source]) -> list[Message]:
+def _parts(part: Part, where: str, sources: list[MediaSource]) -> list[Message]:
     match part:
         case TextPart(text=text) | RefusalPart(refusal=text):
             return [{"type": "text", "text": text}]
         case PicturePart(image_url=link):
             detail: Detail = "high" if link.detail == "original" else link.detail
-            source = Source("image", f"{where}.image_url", link.url, detail=detail)
+            source = MediaSource("image", f"{where}.image_url", link.url, detail=detail)
         case FilePart(file=file):
-            source = Source("image", f"{where}.file", file.file_data, bare_base64=True, detail=file.detail)
+            source = MediaSource("image", f"{where}.file", file.file_data, bare_base64=True, detail=file.detail)
         case InputAudioPart(input_audio=sound):
-            source = Source("audio", f"{where}.input_audio", sound.data, bare_base64=True)
+            source = MediaSource("audio", f"{where}.input_audio", sound.data, bare_base64=True)
         case AudioUrlPart(audio_url=address):
-            source = Source("audio", f"{where}.audio_url", address.url)
+            source = MediaSource("audio", f"{where}.audio_url", address.url)
         case VideoPart(video_url=clip):
-            source = Source("video", f"{where}.video_url", clip.url, detail=clip.detail, clip=clip)
+            source = MediaSource("video", f"{where}.video_url", clip.url, detail=clip.detail, clip=clip)
     sources.append(source)
     return source.parts()
 
 
-async def load_media(sources: Sequence[Source], exchange: Exchange) -> tuple[list[Medium], ...]:
+async def load_media(sources: Sequence[MediaSource], exchange: Exchange) -> tuple[list[Medium], ...]:
     """The pictures, the sounds and the videos."""
     exchange.limits.check_media(Counter(part["type"] for source in sources for part in source.parts()))
     loader = MediaLoader(exchange.settings.allowed_media_hosts, exchange.limits, exchange.hold)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from omnistage.cluster.batch import readers
-from omnistage.cluster.batch.ledger import LOW_PRIORITY, PAGE_MARK, Item, Ledger
+from omnistage.cluster.batch.ledger import LOW_PRIORITY, PAGE_MARK, Ledger, WorkItem
 from omnistage.stages.errors import InputError, quoted
 
 # The content says what a file is. The name only tells a damaged medium from a file that never was one.
@@ -62,18 +62,18 @@ class Folder:
                 if ledger.add(each):
                     raise InputError(f"two files would have the custom_id {quoted(each.id, 300)}; rename one")
 
-    def request(self, item: Item) -> tuple[str, bytes]:
+    def request(self, item: WorkItem) -> tuple[str, bytes]:
         medium = self._readers.read(self._root / os.fsdecode(item.path), item.number)
         head, _, tail = json.dumps(self._question.body(item.needs, self._model)).encode().partition(rb"\u0000")
         return "/v1/chat/completions", b"".join([head, medium, tail])
 
     @staticmethod
-    def _pages(item: Item) -> Iterator[Item]:
+    def _pages(item: WorkItem) -> Iterator[WorkItem]:
         for page in range(1, item.pages + 1):
             yield item._replace(id=f"{item.id}{PAGE_MARK}{page}", number=page, pages=1)
 
-    def _inspected(self) -> Iterator[Item]:
-        pool, waiting = ThreadPoolExecutor(readers.COUNT), deque[Future[Item]]()
+    def _inspected(self) -> Iterator[WorkItem]:
+        pool, waiting = ThreadPoolExecutor(readers.COUNT), deque[Future[WorkItem]]()
         try:
             for path, fault in self._walk(self._root, ()):
                 waiting.append(pool.submit(self._inspect, path, fault))
@@ -83,9 +83,9 @@ class Folder:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _inspect(self, path: Path, fault: str) -> Item:
+    def _inspect(self, path: Path, fault: str) -> WorkItem:
         relative = os.fsencode(path.relative_to(self._root))
-        item = Item(relative.decode(errors="backslashreplace"), "", "", 0, relative)
+        item = WorkItem(relative.decode(errors="backslashreplace"), "", "", 0, relative)
         if fault:
             return item._replace(fault=fault)
         try:

@@ -11,7 +11,7 @@ PAGE_MARK = "#page="
 LOW_PRIORITY = 10_000  # behind the requests of every API key
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     """One request, which gets one line of the results."""
 
     id: str
@@ -27,13 +27,13 @@ class Item(NamedTuple):
 class Source(Protocol):
     """A folder or a file of requests."""
 
-    unit: str  # what `Item.pages` counts
+    unit: str  # what `WorkItem.pages` counts
     terms: Mapping[str, Any]  # the prompt, schema and options that all its requests share
     is_whole: bool  # else items may have been taken out since they were answered
 
     def survey(self, ledger: "Ledger") -> None: ...
 
-    def request(self, item: Item) -> tuple[str, bytes]:
+    def request(self, item: WorkItem) -> tuple[str, bytes]:
         """The route and the body. It blocks, and several threads call it at once."""
 
 
@@ -43,20 +43,20 @@ class Ledger:
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)
         self._run("PRAGMA journal_mode = OFF")
-        self._run(f"CREATE TABLE items ({', '.join(Item._fields)}, done DEFAULT 0, UNIQUE (id))")
+        self._run(f"CREATE TABLE items ({', '.join(WorkItem._fields)}, done DEFAULT 0, UNIQUE (id))")
         self._run("CREATE INDEX in_order ON items (path, number)")
         self.count = 0
 
-    def add(self, item: Item) -> Item | None:
+    def add(self, item: WorkItem) -> WorkItem | None:
         """Or returns the item that has its id already."""
         if not self._run(f"INSERT OR IGNORE INTO items VALUES ({'?, ' * len(item)}0)", *item).rowcount:
             return self.find(item.id)
         self.count += 1
         return None
 
-    def find(self, id: str) -> Item | None:
+    def find(self, id: str) -> WorkItem | None:
         row = self._run("SELECT * FROM items WHERE id = ?", id).fetchone()
-        return row and Item(*row[:-1])
+        return row and WorkItem(*row[:-1])
 
     def mark_done(self, id: str) -> None:
         self._run("UPDATE items SET done = 1 WHERE id = ?", id)
@@ -73,10 +73,10 @@ class Ledger:
         rows = self._run("SELECT DISTINCT needs FROM items WHERE NOT done")
         return {word for (needs,) in rows for word in needs.split()}
 
-    def pending(self) -> Iterator[Item]:
+    def pending(self) -> Iterator[WorkItem]:
         with _disk_errors():
             for row in self._run("SELECT * FROM items WHERE NOT done ORDER BY path, number"):
-                yield Item(*row[:-1])
+                yield WorkItem(*row[:-1])
 
     def close(self) -> None:
         self._database.close()

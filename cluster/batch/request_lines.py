@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 from pydantic import Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from omnistage.cluster.batch.ledger import LOW_PRIORITY, Item, Ledger
+from omnistage.cluster.batch.ledger import LOW_PRIORITY, Ledger, WorkItem
 from omnistage.stages.documents import Strict
 from omnistage.stages.errors import InputError, StageError, explain, quoted
 
@@ -67,13 +67,13 @@ class RequestLines:
                 faults.append(Fault(number, "invalid_request", str(error)))
                 continue
             needs = " ".join(sorted(set(_needs(line.body))))
-            if earlier := ledger.add(Item(line.custom_id, _digest(line), needs, number, place=str(place))):
+            if earlier := ledger.add(WorkItem(line.custom_id, _digest(line), needs, number, place=str(place))):
                 message = f"the custom_id {quoted(line.custom_id)} is on line {earlier.number} too"
                 faults.append(Fault(number, "duplicate_custom_id", message))
         if faults:
             raise BrokenLinesError(faults)
 
-    def request(self, item: Item) -> tuple[str, bytes]:
+    def request(self, item: WorkItem) -> tuple[str, bytes]:
         try:
             with self._lock:
                 self._text.seek(int(item.place))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from omnistage.cluster.batch.ledger import Item, Ledger, Source
+from omnistage.cluster.batch.ledger import Ledger, Source, WorkItem
 from omnistage.cluster.batch.senders import Answer
 from omnistage.stages.errors import InputError, StageError, quoted
 
@@ -105,11 +105,11 @@ class Results:
                         "delete that line, or name another --out"
                     )
 
-    def add(self, item: Item, answer: Answer) -> None:
+    def add(self, item: WorkItem, answer: Answer) -> None:
         error = None if answer.status == 200 else {"code": answer.code, "message": answer.message}
         self._append(item, {"status_code": answer.status, "request_id": answer.request_id, "body": answer.body}, error)
 
-    def add_unasked(self, item: Item, code: str, message: str) -> None:
+    def add_unasked(self, item: WorkItem, code: str, message: str) -> None:
         self._append(item, None, {"code": code, "message": message})
 
     def sync(self) -> None:
@@ -121,7 +121,7 @@ class Results:
             self._path.unlink(missing_ok=True)
         os.close(self._file)
 
-    def _append(self, item: Item, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
+    def _append(self, item: WorkItem, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         id = f"batch_req_{VERSION}_{''.join(self._digests)}{_digest(item.digest)}{_digest(item.id, 2 * _DIGITS)}"
         result = {"id": id, "custom_id": item.id, "response": response, "error": error}
         data = memoryview(to_json(result) + b"\n")
@@ -135,7 +135,7 @@ class Results:
                 raise
         self.tally.count(result)
 
-    def _check(self, line: Line, item: Item | None) -> None:
+    def _check(self, line: Line, item: WorkItem | None) -> None:
         _, _, version, rest = line.result["id"].split("_", 3)
         where, id = f"line {line.number} of {self._name}", quoted(line.result["custom_id"], 300)
         if version != str(VERSION):

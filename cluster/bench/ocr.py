@@ -1,4 +1,4 @@
-"""Scanned pages on LightOnOCR's shape: from PDFs by `batch`'s engine, and then ready-made from many clients."""
+"""Scanned pages on LightOnOCR's shape: from PDFs by `batch`'s conveyor, and then ready-made from many clients."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from omnistage.cluster.batch import readers
-from omnistage.cluster.batch.engine import Engine, Progress
+from omnistage.cluster.batch.conveyor import Conveyor, RunProgress
 from omnistage.cluster.batch.folder import Folder, Question
 from omnistage.cluster.batch.ledger import Ledger
 from omnistage.cluster.batch.results import Results
@@ -110,11 +110,11 @@ async def _as_batch(remote: Remote, root: Path, window: int) -> tuple[float, lis
     with (
         _surveyed(root) as (folder, ledger),
         contextlib.closing(Results(out, MODEL_NAME, folder)) as results,
-        contextlib.closing(Engine(window, _PATIENCE_S)) as engine,
+        contextlib.closing(Conveyor(window, _PATIENCE_S)) as conveyor,
     ):
         results.go_on(ledger)
         async with remote.sender(MODEL_NAME) as send:
-            await engine.run(ledger.pending(), folder, send, results, Progress())
+            await conveyor.run(ledger.pending(), folder, send, results, RunProgress())
         seconds = time.perf_counter() - began
     if results.tally.failed:
         raise StageError(f"a page failed: {results.tally.first_failure}")

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from omnistage.cluster import terminal
-from omnistage.cluster.batch.engine import Engine, Progress
+from omnistage.cluster.batch.conveyor import Conveyor, RunProgress
 from omnistage.cluster.batch.folder import Folder, Question
 from omnistage.cluster.batch.ledger import Ledger, Source
 from omnistage.cluster.batch.readers import Readers
@@ -18,7 +18,7 @@ from omnistage.cluster.batch.request_lines import BrokenLinesError, RequestLines
 from omnistage.cluster.batch.results import Results, Tally
 from omnistage.cluster.batch.senders import Send
 from omnistage.cluster.cli import batch_progress
-from omnistage.cluster.cli.batch_targets import Deployed, Server
+from omnistage.cluster.cli.batch_targets import Deployed, RemoteServer
 from omnistage.cluster.cli.options import Address, Dtype, Model, Tp
 from omnistage.cluster.cli.overrides import overrides_of
 from omnistage.cluster.plan.blueprint import draw_up
@@ -74,9 +74,9 @@ def batch(
         raise InputError(
             "--url uses the server as it runs, so it cannot go with --address or the flags of a deployment"
         )
-    target: Server | Deployed
+    target: RemoteServer | Deployed
     if url:
-        target = Server(url, api_key, model)
+        target = RemoteServer(url, api_key, model)
     else:
         target = Deployed(draw_up(model, dtype=dtype, tp=tp, opt_in=True, overrides=overrides), address, out)
     with (
@@ -90,7 +90,7 @@ def batch(
 
 
 @contextlib.contextmanager
-def _source(input: Path, question: Question, target: Server | Deployed, out: Path) -> Iterator[Source]:
+def _source(input: Path, question: Question, target: RemoteServer | Deployed, out: Path) -> Iterator[Source]:
     if input.is_dir():
         with contextlib.closing(Readers(target.limits)) as readers:
             yield Folder(input, question, target.name, readers, out)
@@ -122,7 +122,7 @@ def _survey(input: Path, source: Source, ledger: Ledger) -> None:
 
 
 def _finish(
-    source: Source, ledger: Ledger, results: Results, target: Server | Deployed, window: int | None, out: Path
+    source: Source, ledger: Ledger, results: Results, target: RemoteServer | Deployed, window: int | None, out: Path
 ) -> None:
     (left, pages), tally = ledger.left(), results.tally
     total = left + (before := tally.answered + tally.failed)
@@ -130,11 +130,11 @@ def _finish(
         terminal.errors.print(f"Going on: {before:,} of {total:,} are in {out} already")
 
     async def work(send: Send) -> None:
-        progress, began = Progress(), time.monotonic()
+        progress, began = RunProgress(), time.monotonic()
         showing = asyncio.create_task(batch_progress.show(progress, tally, pages, source.unit))
         try:
-            with contextlib.closing(Engine(window or target.window, _PATIENCE_S)) as engine:
-                await engine.run(ledger.pending(), source, send, results, progress)
+            with contextlib.closing(Conveyor(window or target.window, _PATIENCE_S)) as conveyor:
+                await conveyor.run(ledger.pending(), source, send, results, progress)
         finally:
             showing.cancel()
             await asyncio.wait([showing])

@@ -8,13 +8,13 @@ from datetime import timedelta
 from rich import progress as bars
 
 from omnistage.cluster import terminal
-from omnistage.cluster.batch.engine import Progress
+from omnistage.cluster.batch.conveyor import RunProgress
 from omnistage.cluster.batch.results import Tally
 
 _TICK_S, _LINE_S, _RATE_S = 0.25, 10, 120
 
 
-async def show(progress: Progress, tally: Tally, total: int, unit: str) -> None:
+async def show(progress: RunProgress, tally: Tally, total: int, unit: str) -> None:
     """Until it is cancelled. The rate is that of the last two minutes."""
     words = bars.TextColumn("{task.description}", markup=False)
     bar = bars.Progress(bars.BarColumn(20), words, console=terminal.errors, auto_refresh=False, transient=True)

@@ -30,7 +30,7 @@ _OF_A_STAGE = {
 }
 
 
-class Server:
+class RemoteServer:
     window = 64
     limits = Limits(max_body_mb=1024)  # the server has its own, which it names when it refuses
 

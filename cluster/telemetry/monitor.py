@@ -16,7 +16,7 @@ from omnistage.cluster.named_actors import find_actors
 from omnistage.cluster.telemetry import load_failures
 from omnistage.cluster.telemetry.log import LogLine
 from omnistage.cluster.telemetry.metrics import RequestMeters, joined
-from omnistage.cluster.telemetry.records import Call, Report
+from omnistage.cluster.telemetry.records import Call, IngressReport
 from omnistage.cluster.telemetry.request_log import line_of
 from omnistage.cluster.telemetry.roster import Roster
 from omnistage.cluster.telemetry.traces import Traces
@@ -44,7 +44,7 @@ class Monitor:
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._discovery: asyncio.Task[None] | None = None
 
-    async def report(self, ingress: str, reports: list[Report]) -> None:
+    async def report(self, ingress: str, reports: list[IngressReport]) -> None:
         self._discovery = self._discovery or asyncio.create_task(self._discover())
         if ingress not in self._in_flight:
             self._roster.add(_short(ingress))

@@ -110,7 +110,7 @@ class Conversations:
 
 
 @dataclass
-class Report:
+class IngressReport:
     """What happened in one ingress replica since its last."""
 
     records: deque[Record] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
@@ -126,7 +126,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.conversations = Conversations()
-        self._report = Report()
+        self._report = IngressReport()
 
     def record(self, record: Record) -> None:
         self._report.records.append(record)
@@ -145,7 +145,7 @@ class Journal:
     def log(self, line: LogLine) -> None:
         self._report.lines.append(line)
 
-    def take(self) -> Report:
-        report, self._report = self._report, Report()
+    def take(self) -> IngressReport:
+        report, self._report = self._report, IngressReport()
         report.conversations = self.conversations.take()
         return report

@@ -10,7 +10,7 @@ import ray
 from ray import serve
 
 from omnistage.cluster.telemetry import monitor
-from omnistage.cluster.telemetry.records import Journal, Report
+from omnistage.cluster.telemetry.records import IngressReport, Journal
 
 log = logging.getLogger(__name__)
 _MOST_REPORTS = 600  # kept while the monitor is being replaced
@@ -22,7 +22,7 @@ class Reporter:
 
     def __init__(self, journal: Journal, actor_name: str) -> None:
         self._journal, self._name = journal, actor_name
-        self._unsent: deque[Report] = deque(maxlen=_MOST_REPORTS)
+        self._unsent: deque[IngressReport] = deque(maxlen=_MOST_REPORTS)
         self._talking = False
         self._monitor: Any = None
         self._task = asyncio.create_task(self._report_often())
@@ -47,7 +47,7 @@ class Reporter:
             await asyncio.sleep(monitor.PERIOD_S)
 
     async def _report(self) -> None:
-        if (report := self._journal.take()) != Report() or self._talking:
+        if (report := self._journal.take()) != IngressReport() or self._talking:
             self._unsent.append(report)
         self._talking = bool(report.conversations.open)
         if self._monitor and not self._unsent:

@@ -17,7 +17,7 @@ MOST_ROWS = 8
 _LEAST_WEIGHTS = 2**23  # a smaller matrix would not fill the GPU
 
 
-class Tiling(NamedTuple):
+class FewRowsTiling(NamedTuple):
     outputs: int
     inputs: int
     splits: int  # programs that share a tile's inputs, so that few outputs still fill the GPU
@@ -26,7 +26,11 @@ class Tiling(NamedTuple):
 
 
 # As measured on an H200.
-_MANY_OUTPUTS, _MANY_INPUTS, _SQUARE = Tiling(16, 256, 1, 3, 1), Tiling(64, 256, 7, 3, 4), Tiling(64, 256, 7, 2, 4)
+_MANY_OUTPUTS, _MANY_INPUTS, _SQUARE = (
+    FewRowsTiling(16, 256, 1, 3, 1),
+    FewRowsTiling(64, 256, 7, 3, 4),
+    FewRowsTiling(64, 256, 7, 2, 4),
+)
 
 
 @jit(do_not_specialize=["count"])
@@ -60,7 +64,7 @@ def _multiply_few(
 class FewRows:
     """Unlike cuBLAS, it begins to read the weights while the kernel before it still runs."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, tiling: FewRowsTiling) -> None:
         self._weight, self._bias, self._tiling = weight.contiguous(), bias, tiling
         self._otherwise = linear_triton(self._weight, bias)
         self._arrivals = weight.new_zeros(blocks(len(weight), tiling.outputs), dtype=torch.int32)

@@ -56,7 +56,7 @@ class Frame(NamedTuple):
     tiles: int = 0
 
 
-class Batch(NamedTuple):
+class PackedStep(NamedTuple):
     data: bytes
     runs: list[int]
     rows: int  # tokens, with a CUDA graph's padding
@@ -71,7 +71,7 @@ class Batch(NamedTuple):
         return (_PER_TOKEN + _MARKS) * _aligned(frame.rows) + _aligned(2 * frame.tiles) + 1 + blocks
 
     @classmethod
-    def pack(cls, spans: Sequence[Span[Any]], frame: Frame | None = None, marked: bool = False) -> "Batch":
+    def pack(cls, spans: Sequence[Span[Any]], frame: Frame | None = None, marked: bool = False) -> "PackedStep":
         """The batch has more tiles than its frame, if they do not fit."""
         runs = [stop - start for _, start, stop in spans]
         rows, most_singles, least_tiles = frame or (sum(runs), len(runs), 0)

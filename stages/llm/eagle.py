@@ -14,7 +14,7 @@ from omnistage.stages.errors import ConfigError, explain, quoted
 from omnistage.stages.hub import fetch, fetch_config
 from omnistage.stages.llm.attention import Attention
 from omnistage.stages.llm.decoder import LlamaLayer
-from omnistage.stages.llm.head import Head, Target
+from omnistage.stages.llm.head import Head, TargetModel
 from omnistage.stages.llm.mlp import Mlp
 from omnistage.stages.llm.shard import Embedding, Shard
 from omnistage.stages.llm.spec import DecoderSpec, describe, interleaved_axes, refuse, sectioned_axes
@@ -39,7 +39,7 @@ def fetch_head(model: str, weights: bool = True) -> Path:
     return fetch(model, ["*.json", "*.safetensors"], "*.safetensors") if weights else fetch_config(model)
 
 
-def load_head(model: str, target: Target) -> "EagleHead":
+def load_head(model: str, target: TargetModel) -> "EagleHead":
     body = target.shard.weights
     try:
         folder = fetch_head(model, not body.random)
@@ -81,7 +81,7 @@ def _describe(document: dict[str, Any]) -> tuple[DecoderSpec, _Options]:
 class EagleHead(Head):
     """It may have an embedding of its own, and guesses among the commoner tokens."""
 
-    def __init__(self, spec: DecoderSpec, options: _Options, target: Target, shard: Shard) -> None:
+    def __init__(self, spec: DecoderSpec, options: _Options, target: TargetModel, shard: Shard) -> None:
         weights, (depth, width) = shard.weights, (target.spec.layers, target.spec.hidden)
         self.reads = options.eagle_aux_hidden_state_layer_ids or [2, depth // 2, depth - 3]
         if not all(0 <= layer <= depth for layer in self.reads):

@@ -16,7 +16,7 @@ from omnistage.stages.llm.spec import DecoderSpec
 from omnistage.stages.llm.step import Cache, Projection, Step, Store
 
 
-class Target(NamedTuple):
+class TargetModel(NamedTuple):
     """What a head may share with the model that it drafts for."""
 
     spec: DecoderSpec
@@ -36,7 +36,7 @@ class Head(ABC):
     reads: Sequence[int]  # the decoder's residual stream before these layers
     sees_media = False  # it takes a medium's own rows, and not its placeholder's embedding
 
-    def __init__(self, target: Target, spec: DecoderSpec, attention: Attention, embed: Projection) -> None:
+    def __init__(self, target: TargetModel, spec: DecoderSpec, attention: Attention, embed: Projection) -> None:
         """`attention` has the store that follows the decoder's."""
         self._spec, self._attention, self._embed = spec, attention, embed
         self._like = torch.empty(0, device=target.shard.weights.device, dtype=target.shard.weights.dtype)
@@ -89,4 +89,4 @@ class Head(ABC):
         )
 
 
-HeadFactory = Callable[[Target], Head]
+HeadFactory = Callable[[TargetModel], Head]

@@ -17,11 +17,11 @@ from omnistage.stages.kernels.adjustment import mask_bytes
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.kernels.few_rows import linear_for_drafts
 from omnistage.stages.llm.adapters import AdapterPool
-from omnistage.stages.llm.batch import Batch
+from omnistage.stages.llm.batch import PackedStep
 from omnistage.stages.llm.blocks import BlockPool
 from omnistage.stages.llm.decoder import Decoder
 from omnistage.stages.llm.eagle import load_head
-from omnistage.stages.llm.head import HeadFactory, Target
+from omnistage.stages.llm.head import HeadFactory, TargetModel
 from omnistage.stages.llm.memory import EngineSettings, size_cache, spare_bytes
 from omnistage.stages.llm.passes import Passes
 from omnistage.stages.llm.ranks import Ranks
@@ -157,7 +157,7 @@ class Model:
         its span has it, by the guesses before it that fell.
         """
         framed = self.graphs.pack(spans, len(x), deepstack) if self.graphs else None
-        batch = framed or Batch.pack(spans, None, self.decoder.marked)
+        batch = framed or PackedStep.pack(spans, None, self.decoder.marked)
         with self._mirrored("forward", tuple(batch), behind is not None):
             self._forward(batch, x, deepstack, ids, behind)
 
@@ -205,10 +205,10 @@ class Model:
                 case ["embed", count]:
                     self._embed(self._integers(count))
                 case ["forward", fields, moved]:
-                    rows = sum((batch := Batch(*fields)).runs)
+                    rows = sum((batch := PackedStep(*fields)).runs)
                     self._forward(batch, self._zeros(rows), behind=self._integers(rows) if moved else None)
                 case ["draft", fields, counts] if self._passes:
-                    self._passes.run(Batch(*fields), counts, *self.ranks.spread(self._integers(2, len(counts))))
+                    self._passes.run(PackedStep(*fields), counts, *self.ranks.spread(self._integers(2, len(counts))))
                 case ["settle", count] if self.cache.rewind:
                     self.cache.rewind.settle(self.ranks.spread(self._integers(4, count).int()))
                 case ["logits", rows]:
@@ -237,7 +237,7 @@ class Model:
     def _add_head(self, speculation: Speculation, layout: Layout, shard: Shard) -> None:
         head, ranks, spec = self._head, self.ranks, self.spec
         norm = self.decoder.final_norm
-        target = Target(spec, shard, self._embedding, norm, lambda rows: ranks.join(head(rows), spec.vocabulary))
+        target = TargetModel(spec, shard, self._embedding, norm, lambda rows: ranks.join(head(rows), spec.vocabulary))
         if speculation.model:
             self.decoder.head = load_head(speculation.model, target)
         elif layout.mtp:
@@ -255,7 +255,7 @@ class Model:
 
     def _forward(
         self,
-        batch: Batch,
+        batch: PackedStep,
         x: Tensor,
         deepstack: Deepstack | None = None,
         ids: Tensor | None = None,
@@ -271,7 +271,7 @@ class Model:
             self.ranks.spread(marks.ids)
         self._stream = graphs.replay(batch, x, deepstack) if graphs else self._run(batch, data, x, deepstack)
 
-    def _run(self, batch: Batch, data: Tensor, x: Tensor, deepstack: Deepstack | None = None) -> Tensor:
+    def _run(self, batch: PackedStep, data: Tensor, x: Tensor, deepstack: Deepstack | None = None) -> Tensor:
         (positions, pages), marks = batch.unpack(data, self.decoder.kv_heads), batch.marks(data)
         head, rotation = self.decoder.head, self.decoder.rotation(positions, marks)
         streams = dict.fromkeys(head.reads if head else (), x)
@@ -291,7 +291,7 @@ class Model:
     def _scratch_step(self, tokens: int) -> Tensor:
         sequence = KvSequence(np.zeros((3, tokens)))
         sequence.blocks = [0] * -(-tokens // PAGE)
-        batch = Batch.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)], None, self.decoder.marked)
+        batch = PackedStep.pack([Span(sequence, 0, 1), Span(sequence, 0, tokens)], None, self.decoder.marked)
         batch = batch._replace(varied=self.decoder.marked)
         return self._run(batch, batch.upload(self.device), self._zeros(tokens + 1))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.llm.attention import Attention
 from omnistage.stages.llm.decoder import LlamaLayer
-from omnistage.stages.llm.head import Head, Target
+from omnistage.stages.llm.head import Head, TargetModel
 from omnistage.stages.llm.mlp import Mlp, SparseMlp
 from omnistage.stages.llm.step import Step
 from omnistage.stages.weights.matrix import Rows
@@ -34,7 +34,7 @@ class MtpForm(NamedTuple):
 class MtpHead(Head):
     """It has a layer like the decoder's, and shares its embedding and its output head."""
 
-    def __init__(self, form: MtpForm, target: Target) -> None:
+    def __init__(self, form: MtpForm, target: TargetModel) -> None:
         if form.depth != 1:
             raise ConfigError(f"the method mtp needs one draft layer, and the checkpoint's config has {form.depth}")
         spec, self.reads, self.sees_media = target.spec, [target.spec.layers], form.sees_media

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnistage.stages.llm.batch import Batch, Frame
+from omnistage.stages.llm.batch import Frame, PackedStep
 from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.head import Head
 from omnistage.stages.llm.scheduler import Span
@@ -26,18 +26,22 @@ class Passes:
 
     def capture(self, blocks: int) -> None:
         """`blocks` is the longest sequence's."""
-        paddings = {rows: Batch.pack([], Frame(rows, rows)) for rows in graph_sizes(MOST_DRAFTING)}
-        self._data = self._moves.new_zeros(Batch.longest(Frame(MOST_DRAFTING, MOST_DRAFTING), MOST_DRAFTING * blocks))
+        paddings = {rows: PackedStep.pack([], Frame(rows, rows)) for rows in graph_sizes(MOST_DRAFTING)}
+        self._data = self._moves.new_zeros(
+            PackedStep.longest(Frame(MOST_DRAFTING, MOST_DRAFTING), MOST_DRAFTING * blocks)
+        )
         self._graphs = Graphs(
             lambda rows: self._pass(paddings[rows]), [*paddings], lambda rows: self._load(paddings[rows])
         )
 
-    def pack(self, spans: Sequence[Span[Any]]) -> Batch:
+    def pack(self, spans: Sequence[Span[Any]]) -> PackedStep:
         """Of each span's first token."""
         size = self._graphs and self._graphs.size_for(len(spans))
-        return Batch.pack([Span(own, start, start + 1) for own, start, _ in spans], Frame(size, size) if size else None)
+        return PackedStep.pack(
+            [Span(own, start, start + 1) for own, start, _ in spans], Frame(size, size) if size else None
+        )
 
-    def run(self, batch: Batch, counts: list[int], tokens: Tensor, behind: Tensor) -> Tensor:
+    def run(self, batch: PackedStep, counts: list[int], tokens: Tensor, behind: Tensor) -> Tensor:
         """The guesses, as [passes, requests]. A request stays in its place once it has its count, and gets garbage."""
         self._load(batch)
         self._tokens[: len(counts)] = tokens
@@ -50,13 +54,13 @@ class Passes:
             own_guesses.copy_((self._graphs.replay(batch.rows) if self._graphs else self._pass(batch))[: len(counts)])
         return guesses
 
-    def _load(self, batch: Batch) -> None:
+    def _load(self, batch: PackedStep) -> None:
         host = batch.on_host(self._tokens.device)
         if not batch.graphed:
             self._data = self._moves.new_empty(len(host))
         self._data[: len(host)].copy_(host, non_blocking=True)
 
-    def _pass(self, batch: Batch) -> Tensor:
+    def _pass(self, batch: PackedStep) -> Tensor:
         batch.move(self._data, self._moves[: batch.rows])
         tokens, layout = self._tokens[: batch.rows], batch.unpack(self._data, self._head.kv_heads)
         return tokens.copy_(self._head.guess(tokens, *layout, self._cache))

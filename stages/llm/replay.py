@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.attention import TILE
-from omnistage.stages.llm.batch import Batch, Frame
+from omnistage.stages.llm.batch import Frame, PackedStep
 from omnistage.stages.llm.graphs import Graphs, graph_sizes
 from omnistage.stages.llm.scheduler import Span
 from omnistage.stages.llm.step import Deepstack
@@ -17,7 +17,7 @@ _SHORT_ROWS = 256
 # In a short frame each prompt token reads its keys alone. Past this many reads the tiled kernel wins.
 _SHORT_PROMPT_KEYS = 100_000
 _SPARE_TILES = 32  # each prompt's last tile may be almost empty
-Run = Callable[[Batch, Tensor, Tensor, Deepstack | None], Tensor]  # from the layout, its data and the inputs
+Run = Callable[[PackedStep, Tensor, Tensor, Deepstack | None], Tensor]  # from the layout, its data and the inputs
 
 
 class StepGraphs:
@@ -35,7 +35,7 @@ class StepGraphs:
         """`like` is a medium's row, [1 + deepstack layers, hidden]. `blocks` is the longest sequence's."""
         self._max_batch, self._marked = max_batch, marked
         short, tiled = max(max_batch, _SHORT_ROWS), min(max_step_tokens, MOST_ROWS)
-        longest = Batch.longest(self._tiled_frame(max(short, tiled)), max_batch * blocks)
+        longest = PackedStep.longest(self._tiled_frame(max(short, tiled)), max_batch * blocks)
         self._data = like.new_zeros(longest, dtype=torch.int32)
         self._inputs = like.new_zeros(max(short, tiled), like.shape[1])
         self._deep, self._deep_at = like.new_zeros(tiled, *like[1:].shape), torch.arange(tiled, device=like.device)
@@ -44,22 +44,22 @@ class StepGraphs:
         self._tiled = self._capture(run, self._tiled_frame, [*tiled_sizes, tiled])
         self._short = self._capture(run, lambda rows: Frame(rows, rows), graph_sizes(short))
 
-    def pack(self, spans: Sequence[Span[Any]], rows: int, deepstack: Deepstack | None) -> Batch | None:
+    def pack(self, spans: Sequence[Span[Any]], rows: int, deepstack: Deepstack | None) -> PackedStep | None:
         """None if no frame holds the step."""
         prompts = ((start, stop) for own, start, stop in spans if start + 1 < stop <= own.length)  # and no drafts
         prompt_keys = sum((stop - start) * stop for start, stop in prompts)
         if not deepstack and prompt_keys <= _SHORT_PROMPT_KEYS and (size := self._short.size_for(rows)):
-            return Batch.pack(spans, Frame(size, size), self._marked)
+            return PackedStep.pack(spans, Frame(size, size), self._marked)
         if (deepstack and deepstack[1].shape[1] != self._deep.shape[1]) or not (size := self._tiled.size_for(rows)):
             return None
-        batch = Batch.pack(spans, frame := self._tiled_frame(size), self._marked)
+        batch = PackedStep.pack(spans, frame := self._tiled_frame(size), self._marked)
         return batch if batch.tiles == frame.tiles else None
 
-    def load(self, batch: Batch) -> Tensor:
+    def load(self, batch: PackedStep) -> Tensor:
         host = batch.on_host(self._data.device)
         return self._data[: len(host)].copy_(host, non_blocking=True)
 
-    def replay(self, batch: Batch, x: Tensor, deepstack: Deepstack | None) -> Tensor:
+    def replay(self, batch: PackedStep, x: Tensor, deepstack: Deepstack | None) -> Tensor:
         """Of the batch that was loaded."""
         self._inputs[: len(x)] = x
         if not batch.tiles:
@@ -75,7 +75,7 @@ class StepGraphs:
         return Frame(rows, min(self._max_batch, rows), rows // TILE + _SPARE_TILES)
 
     def _capture(self, run: Run, frame_of: Callable[[int], Frame], sizes: list[int]) -> Graphs[Tensor]:
-        paddings = {rows: Batch.pack([], frame_of(rows), self._marked) for rows in sizes}
+        paddings = {rows: PackedStep.pack([], frame_of(rows), self._marked) for rows in sizes}
 
         def run_padded(rows: int) -> Tensor:
             deepstack = (self._deep_at[:rows], self._deep[:rows]) if paddings[rows].tiles else None

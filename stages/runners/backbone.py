@@ -31,7 +31,7 @@ from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContex
 from omnistage.stages.runners.pacing import Pacer
 from omnistage.stages.runners.prompt_builder import PromptBuilder
 from omnistage.stages.runners.reply_writer import ReplyWriter
-from omnistage.stages.weights.peft import Shelf
+from omnistage.stages.weights.peft import AdapterShelf
 
 _OF_A_DRAW = {"temperature", "top_k", "top_p", "min_p"}
 
@@ -105,7 +105,7 @@ class Backbone(Runner):
         self.engine = (DraftingEngine if speculation else Engine)(self.model, self._settings.max_logits_len)
         self._shelf = None
         if context.lora and (pool := self.model.decoder.adapters):
-            self._shelf = Shelf(context.lora, checkpoint.dtype, partial(own_part, family, None, pool.shapes))
+            self._shelf = AdapterShelf(context.lora, checkpoint.dtype, partial(own_part, family, None, pool.shapes))
         self._tokenizer = checkpoint.tokenizer
         size, settings = self.model.spec.vocabulary, self._settings
         self._prompts = PromptBuilder(family, self._tokenizer, size, settings.chat_template, settings.system_prompt)

@@ -19,7 +19,7 @@ from omnistage.stages.families import family_of, load_encoder, open_checkpoint, 
 from omnistage.stages.families.family import Modality
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
 from omnistage.stages.tensorrt.settings import BackendSettings
-from omnistage.stages.weights.peft import Adapter, Shelf
+from omnistage.stages.weights.peft import Adapter, AdapterShelf
 from omnistage.stages.weights.tower_lora import TowerLora
 
 
@@ -97,7 +97,7 @@ class _EncoderRunner(Runner):
             checkpoint.weights.lora = self._lora  # an engine offers no matrix, so it refuses a tower's adapter
         self.encoder = create_encoder(checkpoint, self.modality)
         part = partial(own_part, family_of(checkpoint.model_type), self.modality, self._lora.shapes)
-        self._shelf = context.lora and Shelf(context.lora, checkpoint.dtype, part)
+        self._shelf = context.lora and AdapterShelf(context.lora, checkpoint.dtype, part)
         self._cache = _PieceCache(_StageSettings.model_validate(context.config).cache_mb * 2**20)
         self._step_rows = self.encoder.step_rows
         if context.device == "cuda":

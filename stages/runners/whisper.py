@@ -21,7 +21,7 @@ from omnistage.stages.options import Style, parse_options
 from omnistage.stages.runner import Declaration, Input, Job, Runner, StageContext
 from omnistage.stages.speech.ear import Ear, Hearing
 from omnistage.stages.speech.whisper import WhisperEar
-from omnistage.stages.speech.windows import Speech, Window
+from omnistage.stages.speech.windows import VoiceMap, Window
 
 DEFAULT_LISTENER = "openai/whisper-base"
 LISTENER_TYPES: dict[str, Callable[[Path, StageContext, float], Ear]] = {
@@ -60,7 +60,7 @@ def _default_cache_gb(context: StageContext) -> float:
 
 @dataclass
 class _Sound:
-    speech: Speech
+    speech: VoiceMap
     language: str | None
     text: str = ""
 
@@ -112,7 +112,7 @@ class WhisperListener(Runner):
         self.ear: Ear = new_ear(folder, own, settings.kv_cache_gb or _default_cache_gb(context))
         if context.device == "cuda":
             torch.set_num_threads(1)  # only the voice detector needs cores, and it takes one for each sound
-        Speech(np.zeros(FRAME, np.float32), 0, context.device)  # loads that detector
+        VoiceMap(np.zeros(FRAME, np.float32), 0, context.device)  # loads that detector
         self._windows_a_step = 1 if context.device == "cpu" else 8  # all others wait while they are encoded
         self._hearings: dict[Hearing, Job] = {}  # that have a place
         self._seconds = 0.0
@@ -130,7 +130,7 @@ class WhisperListener(Runner):
                 )
         job.state = request = _Request(style, [], deque())
         for index, samples in enumerate(sounds):
-            speech = Speech(samples, self._settings.vad_threshold, self._device)
+            speech = VoiceMap(samples, self._settings.vad_threshold, self._device)
             request.sounds.append(_Sound(speech, style.language))
             windows = speech.windows(_WINDOW, spliced=self.ear.times_words)
             request.parts += [_Part(index, window) for window in windows] or [_Part(index, None)]
@@ -218,7 +218,7 @@ class WhisperListener(Runner):
             job.finish()
 
 
-def _unheard(speech: Speech, window: Window, hearing: Hearing) -> Window | None:
+def _unheard(speech: VoiceMap, window: Window, hearing: Hearing) -> Window | None:
     """The rest of a window in which the model stopped early."""
     if not hearing.segments or (stop := hearing.segments[-1].end) < 0.5:
         return None

@@ -15,7 +15,7 @@ from omnistage.stages.llm.transfers import upload
 from omnistage.stages.speech.talker import CodecTalker, Opening
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """Of a step's tensor. A view for each speech would cost the host more than the step costs a GPU."""
 
     source: Tensor
@@ -23,12 +23,12 @@ class Rows(NamedTuple):
     stop: int
 
 
-def joined(parts: Iterable[Rows]) -> Tensor:
+def joined(parts: Iterable[RowRange]) -> Tensor:
     """Neighbours take one slice."""
-    runs: list[Rows] = []
+    runs: list[RowRange] = []
     for part in parts:
         if runs and runs[-1].source is part.source and runs[-1].stop == part.start:
-            part = Rows(part.source, runs.pop().start, part.stop)
+            part = RowRange(part.source, runs.pop().start, part.stop)
         runs.append(part)
     slices = [source[start:stop] for source, start, stop in runs]
     return slices[0] if len(slices) == 1 else torch.cat(slices)
@@ -43,15 +43,15 @@ class Speech(Sequence):
         super().__init__(opening.positions)
         self.identities = opening.identities
         self.policy, self.predictor_policy, self.listener = policy, predictor_policy, listener
-        self.inputs = [Rows(opening.inputs, 0, len(opening.inputs))]  # all are kept, to recompute after pre-emption
+        self.inputs = [RowRange(opening.inputs, 0, len(opening.inputs))]  # all are kept, to recompute after pre-emption
         self.text: deque[Tensor] = deque()
         self.text_ended = False
-        self.frame_embed: Rows | None = None
+        self.frame_embed: RowRange | None = None
 
-    def between(self, start: int, stop: int) -> Rows:
+    def between(self, start: int, stop: int) -> RowRange:
         if start == self.length - 1 and len(self.inputs) > 1:
             return self.inputs[-1]
-        return Rows(joined(self.inputs), start, stop)
+        return RowRange(joined(self.inputs), start, stop)
 
 
 class SpeechEngine(StepLoop[Speech, list[Speech]]):
@@ -79,7 +79,7 @@ class SpeechEngine(StepLoop[Speech, list[Speech]]):
         frames = joined(speech.frame_embed for speech in speeches if speech.frame_embed)
         inputs = self.talker.inputs(frames, upload(text, self.model.device, self.model.dtype))
         for row, speech in enumerate(speeches):
-            speech.inputs.append(Rows(inputs, row, row + 1))
+            speech.inputs.append(RowRange(inputs, row, row + 1))
             speech.length, speech.frame_embed = speech.length + 1, None
             if speech.text:
                 speech.text.popleft()
@@ -93,7 +93,7 @@ class SpeechEngine(StepLoop[Speech, list[Speech]]):
         codes, embeds = self.talker.frames(list(rows.values()), first_codes, [s.predictor_policy for s in rows])
         flight = take_off(list(rows), codes, self.model.device)
         for row, speech in enumerate(rows):
-            speech.frame_embed = Rows(embeds, row, row + 1)
+            speech.frame_embed = RowRange(embeds, row, row + 1)
         return flight
 
     def _report(self, notes: list[Speech], picks: list[list[int]]) -> None:

@@ -20,7 +20,7 @@ _LONG_PAUSE = 62  # is left out
 _SHORTEST_SPEECH = 3
 
 
-class Span(NamedTuple):
+class SampleSpan(NamedTuple):
     """In samples."""
 
     start: int
@@ -31,14 +31,14 @@ class Span(NamedTuple):
 class Window:
     """Spans of a recording that are heard as one sound, without the long pauses between them."""
 
-    spans: tuple[Span, ...]
+    spans: tuple[SampleSpan, ...]
 
     def cut_from(self, track: np.ndarray, step: int = 1) -> np.ndarray:
         """`track` has a value for every `step` samples of the recording."""
         return np.concatenate([track[start // step : -(-end // step)] for start, end in self.spans])
 
     def after(self, seconds: float) -> "Window":
-        left = (Span(start + max(0, round((seconds - at) * RATE)), end) for (start, end), at in self._starts())
+        left = (SampleSpan(start + max(0, round((seconds - at) * RATE)), end) for (start, end), at in self._starts())
         return Window(tuple(span for span in left if span.start < span.end))
 
     def placed(self, segment: Segment) -> list[Segment]:
@@ -62,7 +62,7 @@ class Window:
             pieces.append(self._moved(piece, index))
         return pieces
 
-    def _starts(self) -> list[tuple[Span, float]]:
+    def _starts(self) -> list[tuple[SampleSpan, float]]:
         """Each span, and the second of the window at which it begins."""
         lengths = ((end - start) / RATE for start, end in self.spans)
         return list(zip(self.spans, itertools.accumulate(lengths, initial=0.0)))
@@ -82,7 +82,7 @@ class Window:
         return replace(said, start=round(start, 2), end=round(end, 2))
 
 
-class Speech:
+class VoiceMap:
     """Where in a recording somebody speaks. With a `threshold` of 0, that is wherever it is not silent."""
 
     def __init__(self, samples: np.ndarray, threshold: float, device: str = "cpu") -> None:
@@ -119,8 +119,8 @@ class Speech:
                 frames.append((start, cut := self._best_pause(start + most * 2 // 3, start + most)))
                 start = cut
             frames.append((start, end))
-        windows = list[tuple[Span, ...]]()
-        for span in (Span(start * FRAME, min(end * FRAME, len(self.samples))) for start, end in frames):
+        windows = list[tuple[SampleSpan, ...]]()
+        for span in (SampleSpan(start * FRAME, min(end * FRAME, len(self.samples))) for start, end in frames):
             if self.seconds_in(*span):
                 fits = spliced and windows and sum(end - start for start, end in (*windows[-1], span)) <= longest
                 windows.append((*windows.pop(), span) if fits else (span,))

@@ -20,7 +20,7 @@ from omnistage.stages.tensorrt.code2wav import code2wav_program
 from omnistage.stages.tensorrt.folder import (
     CONFIG,
     EngineConfig,
-    File,
+    FileRecord,
     FolderConfig,
     Library,
     TensorSpec,
@@ -63,7 +63,7 @@ def build_folder(
                 say(doing := f"{stage}: building with {builder.library} {builder.version}")
                 onnx, plan = folder / config.files["onnx"].name, Path(f"{stem}.engine")
                 plan.write_bytes(nvidia.build_plan(builder.library, onnx, config, say, doing))
-                files = config.files | {"plan": File.of(plan)}
+                files = config.files | {"plan": FileRecord.of(plan)}
                 engines[stage] = config.model_copy(update={"builder": builder, "files": files})
         if not engines:
             raise ConfigError("; ".join(left_out.values()) or "the deployment has no encoder or code2wav to build")
@@ -104,7 +104,7 @@ def _write_export(program: Program, checkpoint: NotedCheckpoint, place: WeightsP
         outputs=outputs,
         weights=weights,
         ranges=dict(program.ranges),
-        files={role: File.of(path) for role, path in paths.items()},
+        files={role: FileRecord.of(path) for role, path in paths.items()},
     )
 
 

@@ -45,7 +45,7 @@ class Weight(TensorSpec):
     tensor: str | None = None
 
 
-class File(Strict):
+class FileRecord(Strict):
     name: str
     size: int
     sha256: str
@@ -59,7 +59,7 @@ class File(Strict):
     def checked(self, folder: Path) -> Path:
         path = folder / self.name
         try:
-            found = File.of(path)
+            found = FileRecord.of(path)
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}") from None
         if found != self:
@@ -83,7 +83,7 @@ class EngineConfig(Strict):
     weights: dict[str, Weight]
     ranges: dict[str, Range]
     builder: Builder | None = None
-    files: dict[Literal["onnx", "onnx_data", "weights", "plan"], File]
+    files: dict[Literal["onnx", "onnx_data", "weights", "plan"], FileRecord]
 
     def shape(self, binding: TensorSpec, which: str) -> tuple[int, ...]:
         """`which` is a field of `Range`."""

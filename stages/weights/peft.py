@@ -78,7 +78,7 @@ def check_fit(adapter: Adapter, shapes: Shapes) -> Adapter:
     return adapter
 
 
-class Shelf:
+class AdapterShelf:
     """A stage's parts of the adapters that were used last, in host memory."""
 
     def __init__(self, settings: LoraSettings, dtype: torch.dtype, own_part: Callable[[Adapter], Adapter]) -> None:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from omnistage.cluster.api.batches.objects import Batch, BatchError, BatchErrors, Counts, Ending, File, now
 from omnistage.cluster.api.batches.store import Shelf
 from omnistage.cluster.api.gate import OWNER_KEY
-from omnistage.cluster.batch.engine import Engine, Progress
+from omnistage.cluster.batch.conveyor import Conveyor, RunProgress
 from omnistage.cluster.batch.ledger import Ledger
 from omnistage.cluster.batch.request_lines import BrokenLinesError, RequestLines
 from omnistage.cluster.batch.results import Results, Tally
@@ -48,14 +48,14 @@ class Run:
         self._shelf, self._batch, self._app, self._model = shelf, batch, app, model
         self._work, self._order = shelf.work(batch.id), shelf.order(batch.id)
 
-    async def to_end(self, engine: Engine) -> None:
+    async def to_end(self, conveyor: Conveyor) -> None:
         with (self._work / "input.jsonl").open("rb") as file, contextlib.closing(Ledger()) as ledger:
             source = RequestLines(file, self._batch.endpoint)
             with contextlib.closing(Results(self._work / "results.jsonl", self._model, source)) as results:
                 errors = list[BatchError]()
                 try:
                     await on_thread(self._prepare, source, ledger, results)
-                    await self._answer(engine, source, ledger, results)
+                    await self._answer(conveyor, source, ledger, results)
                 except BrokenLinesError as broken:
                     errors = [BatchError(code=f.code, message=f.message, line=f.line) for f in broken.faults]
                 except _FailedError as failure:
@@ -74,10 +74,10 @@ class Run:
         self._batch.status, self._batch.in_progress_at = "in_progress", self._batch.in_progress_at or now()
         self._report(results.tally)
 
-    async def _answer(self, engine: Engine, source: RequestLines, ledger: Ledger, results: Results) -> None:
+    async def _answer(self, conveyor: Conveyor, source: RequestLines, ledger: Ledger, results: Results) -> None:
         if is_called_off(self._batch):
             return
-        answering = asyncio.create_task(engine.run(ledger.pending(), source, self._send, results, Progress()))
+        answering = asyncio.create_task(conveyor.run(ledger.pending(), source, self._send, results, RunProgress()))
         try:
             reports = 0
             while not (await asyncio.wait([answering], timeout=_REPORT_S))[0]:

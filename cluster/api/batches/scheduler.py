@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from omnistage.cluster.api.batches.objects import Batch
 from omnistage.cluster.api.batches.run import Run, is_called_off, on_thread
 from omnistage.cluster.api.batches.store import Shelf, Store
-from omnistage.cluster.batch.engine import Engine
+from omnistage.cluster.batch.conveyor import Conveyor
 from omnistage.cluster.telemetry.log import LogLine
 
 _LOOK_S, _SWEEP_S, _AFTER_A_FAULT_S = 0.5, 60, 10
@@ -24,12 +24,12 @@ class _Taken(NamedTuple):
     lock: BinaryIO
 
 
-class Scheduler:
+class BatchScheduler:
     """A key's batches run one after another, and those of different keys side by side."""
 
     def __init__(self, store: Store, app: ASGIApp, model: str, window: int, log: Callable[[LogLine], None]) -> None:
         self._store, self._app, self._model, self._log = store, app, model, log
-        self._engine = Engine(window, patience_s=math.inf)  # the completion window bounds the wait
+        self._conveyor = Conveyor(window, patience_s=math.inf)  # the completion window bounds the wait
         self._runs: dict[asyncio.Task[None], Path] = {}  # with their shelves' folders
         self._sweep_at = 0.0
         self._looking = asyncio.create_task(self._look())
@@ -38,7 +38,7 @@ class Scheduler:
         for task in (tasks := [self._looking, *self._runs]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._engine.close()
+        self._conveyor.close()
 
     async def _look(self) -> None:
         while True:
@@ -79,7 +79,7 @@ class Scheduler:
     async def _run(self, shelf: Shelf, batch: Batch, lock: BinaryIO) -> None:
         with lock:
             try:
-                await Run(shelf, batch, self._app, self._model).to_end(self._engine)
+                await Run(shelf, batch, self._app, self._model).to_end(self._conveyor)
             except Exception as error:  # such as a full disk. It is taken up again, and goes on from its results.
                 self._tell(batch.id, error)
                 await asyncio.sleep(_AFTER_A_FAULT_S)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistage.cluster.api.realtime.settings import AudioOut, Format
+from omnistage.cluster.api.realtime.settings import AudioFormat, AudioOut
 from omnistage.cluster.api.sound import SoundOut
 from omnistage.stages.chunks import SAMPLE_RATE
 
@@ -14,7 +14,7 @@ _G711 = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
 _G711_RATE = 8000
 
 
-def bytes_per_second(format: Format) -> int:
+def bytes_per_second(format: AudioFormat) -> int:
     return _G711_RATE if format.type in _G711 else 2 * SAMPLE_RATE
 
 
@@ -26,7 +26,7 @@ def frame_of(pcm: bytes) -> Any:
     return frame
 
 
-def _codec(format: Format, mode: str) -> Any:
+def _codec(format: AudioFormat, mode: str) -> Any:
     import av
 
     codec = av.CodecContext.create(_G711[format.type], mode)
@@ -35,7 +35,7 @@ def _codec(format: Format, mode: str) -> Any:
 
 
 class WireDecoder:
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: AudioFormat) -> None:
         self.format = format
         self._half_sample = b""
         self._codec: Any = None

@@ -9,7 +9,7 @@ from omnistage.cluster.api.realtime import events
 from omnistage.cluster.api.realtime.codecs import WireDecoder, bytes_per_second
 from omnistage.cluster.api.realtime.items import Item, Sound
 from omnistage.cluster.api.realtime.microphone import check_buffered, check_filled
-from omnistage.cluster.api.realtime.settings import Format
+from omnistage.cluster.api.realtime.settings import AudioFormat
 from omnistage.cluster.api.realtime.stages import Stages
 from omnistage.cluster.api.wire import new_id
 from omnistage.stages.chunks import Medium
@@ -34,7 +34,7 @@ class Intake:
         check_buffered(len(data) / bytes_per_second(decoder.format), self._limits)
         return await decoder.read(data)
 
-    async def item(self, new: events.NewItem, history: Sequence[Item], format: Format) -> Item:
+    async def item(self, new: events.NewItem, history: Sequence[Item], format: AudioFormat) -> Item:
         id = new.id or new_id("item")
         if isinstance(new, events.NewCall):
             return Item(id, "call", [new.arguments], call_id=new.call_id or new_id("call"), name=new.name)
@@ -53,7 +53,7 @@ class Intake:
                 raise ApiError(f"{where}: {error}", where) from None
         return item
 
-    async def _part(self, part: events.Part, loader: MediaLoader, format: Format) -> str | Medium | Sound:
+    async def _part(self, part: events.Part, loader: MediaLoader, format: AudioFormat) -> str | Medium | Sound:
         if isinstance(part, events.ItemText):
             return part.text
         if isinstance(part, events.ItemPicture):

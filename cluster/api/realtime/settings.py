@@ -14,7 +14,7 @@ _SECTIONS = ("audio", "input", "output")
 _PAUSES_MS = {"high": 400, "medium": 800, "auto": 800, "low": 1600}
 
 
-class Format(Body):
+class AudioFormat(Body):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: Literal[24000] | None = None
 
@@ -49,13 +49,13 @@ class InputTranscription(Listening):
 
 
 class AudioIn(Body):
-    format: Format = Format(rate=24000)
+    format: AudioFormat = AudioFormat(rate=24000)
     transcription: InputTranscription | None = None
     turn_detection: Annotated[ServerVad | None, BeforeValidator(_by_the_pause)] = None
 
 
 class AudioOut(Body):
-    format: Format = Format(rate=24000)
+    format: AudioFormat = AudioFormat(rate=24000)
     voice: Voice | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
 

@@ -27,7 +27,7 @@ def batch(echo, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", mock.Mock())
     monkeypatch.setattr("ray.init", mock.Mock(side_effect=AssertionError("Ray was started")))
-    monkeypatch.setattr("omnistage.cluster.batch.engine._FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr("omnistage.cluster.batch.conveyor._FIRST_PAUSE_S", 0.01)
     out = Path("out.jsonl")
 
     def run(input, *arguments, url=echo.url):

@@ -116,7 +116,7 @@ def test_a_full_queue_and_a_stage_that_fails_once_cost_no_result(batch):
         small.mind.broken = True
         threading.Thread(target=lambda: eventually(lambda: small.mind.asked) and small.mind.__init__()).start()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("omnistage.cluster.batch.engine._FIRST_PAUSE_S", 0.2)
+            patch.setattr("omnistage.cluster.batch.conveyor._FIRST_PAUSE_S", 0.2)
             ids = [str(number) for number in range(6)]
             assert batch(written(jsonl(*ids)), "--api-key", "sk-1", url=f"{small.url}/v1/").status == 0
         assert batch.answers() == {id: id for id in ids}

@@ -14,7 +14,7 @@ from omnistage.stages.kernels import CPU, DEFINITIONS, TRITON
 from omnistage.stages.kernels.attention import PAGE
 from omnistage.stages.kernels.experts import Routing
 from omnistage.stages.kernels.runs import Runs
-from omnistage.stages.llm.batch import Batch, Frame
+from omnistage.stages.llm.batch import Frame, PackedStep
 from omnistage.stages.llm.scheduler import Sequence, Span
 from support.models import relative_error
 
@@ -110,7 +110,7 @@ def paged(runs, frame, splits):
         sequence = Sequence(np.zeros((3, 10)))
         sequence.blocks = [blocks.pop() for _ in range(-(-stop // PAGE))]
         spans.append(Span(sequence, start, stop))
-    batch = Batch.pack(spans, frame)
+    batch = PackedStep.pack(spans, frame)
     _, pages = batch.unpack(batch.upload(DEVICE), 1)
     pages.splits = splits
     return pages

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from omnistage.stages.kernels.few_rows import FewRows, Tiling, linear_for_drafts
+from omnistage.stages.kernels.few_rows import FewRows, FewRowsTiling, linear_for_drafts
 from omnistage.stages.kernels.linear import linear, linear_triton
 from support.models import relative_error
 
@@ -36,7 +36,7 @@ def test_the_product_for_one_row_equals_its_definition(outputs, width, biased):
 )
 def test_the_product_for_a_few_rows_equals_its_definition(rows, width, splits, biased):
     x, weight, bias = operands(rows, 37, width, DEVICE)
-    product = FewRows(weight, bias := bias if biased else None, Tiling(16, 32, splits, 2, 2))
+    product = FewRows(weight, bias := bias if biased else None, FewRowsTiling(16, 32, splits, 2, 2))
     assert max(relative_error(product(own), F.linear(own, weight, bias)) for own in (x, -x)) < 1e-6
 
 

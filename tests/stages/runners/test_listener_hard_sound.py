@@ -8,7 +8,7 @@ from omnistage.stages.errors import NoSpeechError
 from omnistage.stages.media.sound import resample
 from omnistage.stages.media.voice_activity import RATE
 from omnistage.stages.prompts.assembly import with_media
-from omnistage.stages.speech.windows import Speech
+from omnistage.stages.speech.windows import VoiceMap
 from support.files import recorded
 from support.harness import run_one
 from support.media import listener, share_heard, spoken
@@ -36,7 +36,7 @@ def test_sound_without_speech_has_no_words(sound):
 
 def test_a_threshold_of_zero_leaves_out_only_silence():
     sound = resample(np.concatenate([np.zeros(5 * SAMPLE_RATE, np.float32), tune(4)]), SAMPLE_RATE, RATE)
-    [window] = Speech(sound, 0).windows(30 * RATE)
+    [window] = VoiceMap(sound, 0).windows(30 * RATE)
     [span] = window.spans
     assert (span.start / RATE, span.end / RATE) == pytest.approx((4.5, 9), abs=0.05)
 
@@ -56,7 +56,7 @@ def test_segments_lie_where_their_speech_does():
 
 def test_a_window_s_speech_ends_where_it_does_without_the_long_pauses():
     sound, times = scene(10, STORY[0], 12, STORY[2], 4)
-    speech = Speech(resample(sound, SAMPLE_RATE, RATE), 0.5)
+    speech = VoiceMap(resample(sound, SAMPLE_RATE, RATE), 0.5)
     [window] = speech.windows(30 * RATE, spliced=True)
     left_out = (window.spans[1].end - len(window.cut_from(speech.samples))) / RATE
     assert speech.end_in(window) + left_out == pytest.approx(times[1][1], abs=0.4)
@@ -72,7 +72,7 @@ def test_the_last_sentence_of_a_full_window_is_heard():
 
 def test_long_speech_is_cut_only_in_its_pauses():
     sound, times = scene(*[part for line in STORY * 3 for part in (line, 0.4)])
-    windows = [window.spans[0] for window in Speech(resample(sound, SAMPLE_RATE, RATE), 0.5).windows(30 * RATE)]
+    windows = [window.spans[0] for window in VoiceMap(resample(sound, SAMPLE_RATE, RATE), 0.5).windows(30 * RATE)]
     assert len(windows) > 3 and all(20 <= (window.end - window.start) / RATE <= 30 for window in windows[:-1])
     for start, end in times:
         assert sum(w.start / RATE <= start + 0.1 and end - 0.3 <= w.end / RATE for w in windows) == 1

@@ -18,7 +18,7 @@ from omnistage.stages.options import Limits
 from omnistage.stages.runner import StageContext
 from omnistage.stages.runners.whisper import DEFAULT_LISTENER, WhisperListener
 from omnistage.stages.speech.whisper_texts import WhisperTexts
-from omnistage.stages.speech.windows import Span, Window
+from omnistage.stages.speech.windows import SampleSpan, Window
 from omnistage.stages.speech.word_times import first_frames, words_of
 from support.files import recorded
 from support.harness import Bench, commands, run_all, run_one
@@ -127,11 +127,11 @@ def test_words_keep_their_marks_and_their_letters_whole(language, words):
 
 
 def test_a_segment_is_split_where_a_pause_was_left_out():
-    window = Window((Span(10 * RATE, 13 * RATE), Span(50 * RATE, 53 * RATE)))
+    window = Window((SampleSpan(10 * RATE, 13 * RATE), SampleSpan(50 * RATE, 53 * RATE)))
     words = Word(0, 1, " a", (1,)), Word(1, 3.4, " b", (2,)), Word(2.6, 4, " c", (3,)), Word(4, 5.5, " d", (4,))
     pieces = window.placed(Segment(0, 5.6, " a b c d", (1, 2, 3, 4), -1, 0, words))
     assert [(each.start, each.end, each.text) for each in pieces] == [(10, 13, " a b"), (50, 52.6, " c d")]
-    assert window.after(4) == Window((Span(51 * RATE, 53 * RATE),))
+    assert window.after(4) == Window((SampleSpan(51 * RATE, 53 * RATE),))
 
 
 @pytest.mark.extended

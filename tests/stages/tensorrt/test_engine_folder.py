@@ -13,7 +13,7 @@ from omnistage.cluster.plan.blueprint import draw_up
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.runners.encoders import VisionRunner
 from omnistage.stages.tensorrt import building
-from omnistage.stages.tensorrt.folder import File, read_folder
+from omnistage.stages.tensorrt.folder import FileRecord, read_folder
 from support.engines import built, on_engine, stage, worst_error
 from support.models import checkpoint
 
@@ -128,7 +128,7 @@ def test_weights_that_do_not_fit_the_inputs_are_refused(folder, change, message)
     path = folder / "test.safetensors"
     change(tensors := {name: tensor.clone() for name, tensor in load_file(path).items()})
     save_file(tensors, path)
-    edit(folder, lambda top, own: own["files"].update(weights=File.of(path).model_dump()))
+    edit(folder, lambda top, own: own["files"].update(weights=FileRecord.of(path).model_dump()))
     with pytest.raises(ConfigError, match=message):
         load(folder)
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from omnistage.cluster.batch import readers
-from omnistage.cluster.batch.ledger import Item, Source
+from omnistage.cluster.batch.ledger import Source, WorkItem
 from omnistage.cluster.batch.results import Results
 from omnistage.cluster.batch.senders import Answer, Send
 from omnistage.stages.errors import InputError, StageError
@@ -20,14 +20,14 @@ _SYNC_S = 1
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """Of one run."""
 
     pages: int = 0
     waiting: str = ""  # why the last request was turned away
 
 
-class Engine:
+class Conveyor:
     """Jobs that run on it at once share its window."""
 
     def __init__(self, window: int, patience_s: float) -> None:
@@ -40,9 +40,9 @@ class Engine:
         self._last_try = asyncio.Lock()
 
     async def run(
-        self, items: Iterable[Item], source: Source, send: Send, results: Results, progress: Progress
+        self, items: Iterable[WorkItem], source: Source, send: Send, results: Results, progress: RunProgress
     ) -> None:
-        async def settle(item: Item) -> None:
+        async def settle(item: WorkItem) -> None:
             try:
                 path, body = await self._make(source, item)
             except InputError as error:
@@ -78,7 +78,7 @@ class Engine:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _make(self, source: Source, item: Item) -> tuple[str, bytes]:
+    async def _make(self, source: Source, item: WorkItem) -> tuple[str, bytes]:
         if item.fault:
             raise InputError(item.fault)
         async with self._making:
@@ -87,7 +87,7 @@ class Engine:
                 await self._freed.wait()
             return await asyncio.get_running_loop().run_in_executor(self._threads, source.request, item)
 
-    async def _ask(self, send: Send, path: str, body: bytes, progress: Progress) -> Answer:
+    async def _ask(self, send: Send, path: str, body: bytes, progress: RunProgress) -> Answer:
         """A service that is busy or away is no fault of the request, so that is never its result."""
         failures, pause, away_since = 0, _FIRST_PAUSE_S, None
         while True:
