@@ -79,6 +79,7 @@ def follow(guide, folder):
                 stack.enter_context(process)
                 stack.callback(process.terminate)
                 eventually(Server(f"http://127.0.0.1:{port}", process, folder / "serve.log").healthy, 500)
+                eventually(lambda: "Serving" in (folder / "serve.log").read_text())  # only then does a stop drain
             else:
                 script = f". {variables}\n{code}export -p > {variables}"
                 printed += subprocess.check_output(
