@@ -78,8 +78,7 @@ def follow(guide, folder):
                 process = subprocess.Popen(shlex.split(code), cwd=folder, env=env, stdout=log, stderr=log)
                 stack.enter_context(process)
                 stack.callback(process.terminate)
-                eventually(Server(f"http://127.0.0.1:{port}", process, folder / "serve.log").healthy, 500)
-                eventually(lambda: "Serving" in (folder / "serve.log").read_text())  # only then does a stop drain
+                eventually(Server(f"http://127.0.0.1:{port}", process, folder / "serve.log").is_serving, 500)
             else:
                 script = f". {variables}\n{code}export -p > {variables}"
                 printed += subprocess.check_output(

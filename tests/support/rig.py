@@ -39,7 +39,7 @@ def fake_server(deployment, *arguments, env=None):
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env or environment(), process_group=0)
     try:
         server = Server(f"http://127.0.0.1:{port}", process, log)
-        eventually(lambda: server.healthy() and "Serving" in log.read_text(), timeout=400)
+        eventually(server.is_serving, timeout=400)
         yield server
     finally:
         process.terminate()

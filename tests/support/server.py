@@ -41,6 +41,10 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/health", timeout=30).status_code == 200
 
+    def is_serving(self):
+        """It may be healthy a moment sooner, but only now does a stop drain."""
+        return self.healthy() and "Serving" in self.log.read_text()
+
 
 @contextlib.contextmanager
 def serving(folder, *arguments, env=None):

@@ -22,7 +22,7 @@ function draw() {
     chips.push(removable(chip({ name }), "the recording", () => speech = null));
   }
   $("tray").replaceChildren(...chips);
-  $("record").textContent = recorder?.hears ? "Finish recording" : recorder ? "Starting…" : "Record";
+  $("record").textContent = recorder?.pieces.length ? "Finish recording" : recorder ? "Starting…" : "Record";
 }
 
 function inTurn(work, keep) {
@@ -38,11 +38,11 @@ export const attach = chosen => inTurn(() => Promise.all(chosen.map(attachmentOf
 
 export async function toggleRecording() {
   if (recorder) return finishRecording();
-  const mine = recorder = { microphone: new Microphone(), pieces: [], hears: false };
+  const mine = recorder = { microphone: new Microphone(), pieces: [] };
   draw();
   try {
     await mine.microphone.open(piece => mine.pieces.push(piece));
-    draw(mine.hears = true);
+    draw();
   } catch (error) {
     draw(recorder = null);
     throw error;
