@@ -11,6 +11,7 @@ from omnistage.cluster.api.batches.store import Store
 from omnistage.cluster.cli.service_log import ServiceLog
 from omnistage.cluster.plan.blueprint import Blueprint
 from omnistage.cluster.plan.key_file import read_keys
+from omnistage.cluster.requests.dispatcher import Service
 from omnistage.cluster.runtime.deploy import Http, deploy, drain
 from omnistage.cluster.runtime.serve_app import DRAIN_S
 from omnistage.cluster.telemetry import monitor
@@ -29,9 +30,17 @@ def serve_until_stopped(blueprint: Blueprint, address: str | None, http: Http) -
         read_keys(Path(settings.api_keys_file))
     elif warning := exposure_warning(http):
         log.say(warning)
+
+    def wind_down(service: Service) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        log.say(f"Stopping: requests in flight get up to {DRAIN_S} s. Press Ctrl-C to stop at once.")
+        drain(service, lambda: log.relay(service))
+
     with contextlib.ExitStack() as stack:
         with terminal.progress() as progress:
-            service = stack.enter_context(deploy(blueprint, address, http, log.as_progress(progress)))
+            deploying = deploy(blueprint, address, http, log.as_progress(progress), wind_down=wind_down)
+            service = stack.enter_context(deploying)
         stop = threading.Event()
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: stop.set())
@@ -41,10 +50,7 @@ def serve_until_stopped(blueprint: Blueprint, address: str | None, http: Http) -
             threading.Thread(target=log.watch_port, args=(http, stop), name="outages", daemon=True).start()
         while not stop.wait(monitor.PERIOD_S):
             log.relay(service)
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.default_int_handler)
-        log.say(f"Stopping: requests in flight get up to {DRAIN_S} s. Press Ctrl-C to stop at once.")
-        drain(service, lambda: log.relay(service))
+        wind_down(service)
 
 
 def exposure_warning(http: Http) -> str | None:

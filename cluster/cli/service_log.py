@@ -1,9 +1,8 @@
 """What `omnistage serve` prints while it runs."""
 
-import contextlib
 import threading
 import time
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException
 from typing import Any
 
 import psutil
@@ -16,8 +15,6 @@ from omnistage.cluster.telemetry import monitor
 from omnistage.cluster.telemetry.log import LogLine
 
 _PROBE_S = 1.0
-_PATIENCE_S = 10.0
-_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class ServiceLog:
@@ -68,11 +65,8 @@ class ServiceLog:
 
 def _fault_of(http: Http) -> str | None:
     """Any status will do, since the loss of a stage has lines of its own."""
-    connection = HTTPConnection(_LOOPBACKS.get(http.host, http.host), http.port, timeout=_PATIENCE_S)
     try:
-        with contextlib.closing(connection):
-            connection.request("GET", "/health")
-            connection.getresponse().read()
+        http.health()
     except (OSError, HTTPException) as error:
         return f"port {http.port} does not answer ({type(error).__name__})"
     return None

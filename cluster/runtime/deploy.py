@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
 
 from ray import serve
 
@@ -19,6 +20,8 @@ from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.registry import BACKBONE
 
 Progress = Callable[[str], None]
+_HEALTH_PATIENCE_S = 10.0
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,20 @@ class Http:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
+
+    def health(self) -> int:
+        """The status that a client on this machine gets."""
+        connection = HTTPConnection(_LOOPBACKS.get(self.host, self.host), self.port, timeout=_HEALTH_PATIENCE_S)
+        with contextlib.closing(connection):
+            connection.request("GET", "/health")
+            (response := connection.getresponse()).read()
+            return response.status
+
+    def is_ready(self) -> bool:
+        try:
+            return self.health() == 200
+        except (OSError, HTTPException):
+            return False
 
 
 @contextlib.contextmanager
@@ -35,8 +52,12 @@ def deploy(
     http: Http | None = None,
     progress: Progress = lambda text: None,
     job: str | None = None,
+    wind_down: Callable[[Service], None] = lambda service: None,
 ) -> Iterator[Service]:
-    """Yields once every stage is ready. What a killed run of the same `job` left on the cluster goes first."""
+    """Yields once every stage is ready. What a killed run of the same `job` left on the cluster goes first.
+
+    `wind_down` is called if it ends while its port on this machine takes requests, which may be before it yields.
+    """
     if http and not address:
         _check_port(http)
     if not address and any(stage.runner == BACKBONE for stage in blueprint.graph.stages):
@@ -70,6 +91,8 @@ def deploy(
             _wait_until_running(service, plans, progress)
             yield service
         finally:
+            if http and not address and http.is_ready():
+                wind_down(service)
             if not ray_cluster.is_last_user_of_embedded():  # that one goes down whole, which is quicker
                 drain(service)
                 if started_serve and not serve.status().applications:

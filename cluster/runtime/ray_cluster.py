@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def _embedded(resources: dict[str, Any]) -> Iterator[None]:
         others = set(psutil.Process().children())
         try:
             with quiet_environment(Path(home)):
-                ray.init("local", include_dashboard=False, **_QUIET, **resources)
+                _init("local", include_dashboard=False, **resources)
             ours = set(psutil.Process().children()) - others
         except BaseException:
             _shut_down(set(psutil.Process().children()) - others)
@@ -149,13 +150,21 @@ def _joined(address: str) -> Iterator[None]:
     try:
         if address != "auto":
             _knock(address)
-        ray.init(address, **_QUIET)
+        _init(address)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(f"cannot join the Ray cluster at {address!r}: {str(error).strip().splitlines()[0]}") from None
     try:
         yield
     finally:
         _shut_down(set())
+
+
+def _init(address: str, **options: Any) -> None:
+    """The program keeps its own SIGTERM handler. Ray's prints a stack, and aborts three seconds later."""
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(address, **_QUIET, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _knock(address: str) -> None:

@@ -56,9 +56,10 @@ class StageReplica:
 
     async def _start_actors(self, namespace: str) -> ConfigError | StageError | None:
         plan, self._actors, self._fault = self._plan, [], None
-        self._meeting_place = tempfile.TemporaryDirectory(prefix="omnistage-ranks-")
         ranks, replica = plan.first.context.ranks, uuid.uuid4().hex[:8]
-        rendezvous = f"{self._meeting_place.name}/store" if ranks > 1 else ""
+        # A killed replica leaves its folder behind, so a lone rank gets none.
+        self._meeting_place = tempfile.TemporaryDirectory(prefix="omnistage-ranks-") if ranks > 1 else None
+        rendezvous = f"{self._meeting_place.name}/store" if self._meeting_place else ""
         group = ray.util.get_current_placement_group()
         for rank in range(ranks):
             own = ActorPlan(
@@ -99,4 +100,5 @@ class StageReplica:
         self._fault = self._fault or reason
         for actor in self._actors:
             ray.kill(actor)
-        self._meeting_place.cleanup()
+        if self._meeting_place:
+            self._meeting_place.cleanup()

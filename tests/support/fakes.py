@@ -28,6 +28,7 @@ class Settings(BaseModel):
     gate: str | None = None  # a file that some requests wait for
     load_error: str | None = None
     outage: str | None = None  # a file that fails each load for as long as it exists
+    only_one: str | None = None  # a file that the first replica makes, which keeps the others loading
 
 
 class Fake(Runner):
@@ -37,6 +38,11 @@ class Fake(Runner):
             raise ConfigError(self.settings.load_error)
         if self.settings.outage and Path(self.settings.outage).exists():
             raise OSError("the hub is away")
+        if self.settings.only_one:
+            try:
+                Path(self.settings.only_one).touch(exist_ok=False)
+            except FileExistsError:
+                time.sleep(600)
         if self.settings.notes:
             place = {
                 "node": ray.get_runtime_context().get_node_id(),

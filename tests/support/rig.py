@@ -32,14 +32,14 @@ def environment(*paths, **variables):
 
 
 @contextlib.contextmanager
-def fake_server(deployment, *arguments, env=None):
+def fake_server(deployment, *arguments, env=None, until=Server.is_serving):
     port, log = free_port(), deployment.parent / "serve.log"
     with log.open("w") as output:
         command = [*FAKE_OMNISTAGE, "serve", deployment, "--port", str(port), *arguments]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env or environment(), process_group=0)
     try:
         server = Server(f"http://127.0.0.1:{port}", process, log)
-        eventually(server.is_serving, timeout=400)
+        eventually(lambda: until(server), timeout=400)
         yield server
     finally:
         process.terminate()

@@ -42,7 +42,7 @@ class Server:
             return httpx.get(f"{self.url}/health", timeout=30).status_code == 200
 
     def is_serving(self):
-        """It may be healthy a moment sooner, but only now does a stop drain."""
+        """It is healthy sooner, once each stage has one replica."""
         return self.healthy() and "Serving" in self.log.read_text()
 
 

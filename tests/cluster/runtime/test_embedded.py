@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from support import fakes
-from support.rig import FAKE_OMNISTAGE, counted, environment, still_running
+from support.rig import FAKE_OMNISTAGE, Exchange, chat_body, counted, environment, fake_server, still_running
+from support.server import Server
 
 
 def run(folder, *arguments, interrupt=False, **keys):
@@ -44,6 +46,21 @@ def test_a_normal_exit(tmp_path):
 def test_ctrl_c(tmp_path):
     status, _, err = run(tmp_path, "--max-tokens", "6000", interrupt=True)
     assert (status, [line for line in err if line]) == (130, ["Starting Ray", "Loading thinker"])
+
+
+@pytest.mark.extended
+def test_a_server_that_is_healthy_drains_though_a_replica_is_still_loading(tmp_path):
+    talker = {"replicas": 2, "only_one": str(tmp_path / "loaded")}
+    deployment, exchange = fakes.write_deployment(tmp_path, stages={"talker": talker}), Exchange()
+    with fake_server(deployment, until=Server.healthy) as server, ThreadPoolExecutor() as pool:
+        processes = server.descendants()
+        streaming = pool.submit(exchange.run, server, chat_body(tokens=300, speak=True))
+        assert exchange.streaming.wait(60)
+        server.process.terminate()
+        assert streaming.result().answered and exchange.text.split() == counted(300)
+        assert server.process.wait(180) == 130
+    assert f"request {exchange.id} done" in server.log.read_text() and "Serving" not in server.log.read_text()
+    assert not still_running(processes)
 
 
 @pytest.mark.extended
