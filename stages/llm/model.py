@@ -282,7 +282,8 @@ class Model:
 
     def _warm_up(self, least_tokens: int) -> None:
         """Runs eager steps over the scratch block, so that no request waits for a kernel to compile or load."""
-        for tokens in (PAGE, *range(least_tokens, self.max_step_tokens + 1, 128)):
+        # Largest first: in rising order each would take new blocks, and pass the stage's share by gigabytes.
+        for tokens in (*reversed(range(least_tokens, self.max_step_tokens + 1, 128)), PAGE):
             self._scratch_step(tokens)
         logits = torch.zeros(1, self.spec.vocabulary, device=self.device, dtype=self.dtype)
         for allowed in None, logits.new_zeros(1, mask_bytes(self.spec.vocabulary), dtype=torch.uint8):
