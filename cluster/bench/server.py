@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from omnistage.cluster.runtime.endpoint import Http
 from omnistage.stages.errors import StageError
 
 MODEL_NAME = "bench"
@@ -23,13 +23,16 @@ MODEL_NAME = "bench"
 
 @dataclass(frozen=True)
 class Server:
-    url: str
+    http: Http
     process: subprocess.Popen[bytes]
 
+    @property
+    def url(self) -> str:
+        return f"http://{self.http.host}:{self.http.port}"
+
     def wait_until_healthy(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         while self.process.poll() is None:
-            with contextlib.suppress(OSError), direct.open(f"{self.url}/health", timeout=5):
+            if self.http.is_ready():
                 return
             time.sleep(0.25)
         raise StageError("the server did not start")
@@ -60,7 +63,7 @@ def serving(deployment: dict[str, Any]) -> Iterator[Server]:
         command = [sys.executable, "-m", "omnistage.cluster", "serve", str(file), "--port", str(port), "--api-key", ""]
         with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
             try:
-                yield Server(f"http://127.0.0.1:{port}", process)
+                yield Server(Http(port=port), process)
             except StageError as error:
                 last_lines = "\n".join(log.read_text().splitlines()[-5:])
                 raise StageError(f"{error}. The server's last words:\n{last_lines}") from None

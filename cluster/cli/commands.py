@@ -106,7 +106,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI-compatible API."""
     from omnistage.cluster.cli.serve import serve_until_stopped
-    from omnistage.cluster.runtime.deploy import Http
+    from omnistage.cluster.runtime.endpoint import Http
 
     keys = {"api_keys_file": api_keys_file and str(api_keys_file.absolute()), "log_format": log_format}
     own = [Override(f"--{key.replace('_', '-')}", {"server": {key: value}}) for key, value in keys.items() if value]

@@ -12,7 +12,8 @@ from omnistage.cluster.cli.service_log import ServiceLog
 from omnistage.cluster.plan.blueprint import Blueprint
 from omnistage.cluster.plan.key_file import read_keys
 from omnistage.cluster.requests.dispatcher import Service
-from omnistage.cluster.runtime.deploy import Http, deploy, drain
+from omnistage.cluster.runtime.deploy import deploy, drain
+from omnistage.cluster.runtime.endpoint import Http
 from omnistage.cluster.runtime.serve_app import DRAIN_S
 from omnistage.cluster.telemetry import monitor
 from omnistage.cluster.telemetry.traces import trace_settings

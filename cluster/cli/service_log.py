@@ -2,7 +2,6 @@
 
 import threading
 import time
-from http.client import HTTPException
 from typing import Any
 
 import psutil
@@ -10,7 +9,8 @@ import ray
 
 from omnistage.cluster import terminal
 from omnistage.cluster.requests.dispatcher import Service
-from omnistage.cluster.runtime.deploy import Http, Progress
+from omnistage.cluster.runtime.deploy import Progress
+from omnistage.cluster.runtime.endpoint import UNANSWERED, Http
 from omnistage.cluster.telemetry import monitor
 from omnistage.cluster.telemetry.log import LogLine
 
@@ -67,6 +67,6 @@ def _fault_of(http: Http) -> str | None:
     """Any status will do, since the loss of a stage has lines of its own."""
     try:
         http.health()
-    except (OSError, HTTPException) as error:
+    except UNANSWERED as error:
         return f"port {http.port} does not answer ({type(error).__name__})"
     return None

@@ -4,8 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
 
 from ray import serve
 
@@ -15,34 +13,12 @@ from omnistage.cluster.plan.blueprint import Blueprint
 from omnistage.cluster.plan.placement import StagePlan, place, shortfall, warn_of_shared_gpus
 from omnistage.cluster.requests.dispatcher import Service
 from omnistage.cluster.runtime import ray_cluster, serve_app
+from omnistage.cluster.runtime.endpoint import Http
 from omnistage.cluster.telemetry import load_failures
 from omnistage.stages.errors import ConfigError, StageError
 from omnistage.stages.registry import BACKBONE
 
 Progress = Callable[[str], None]
-_HEALTH_PATIENCE_S = 10.0
-_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-@dataclass(frozen=True)
-class Http:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = None
-
-    def health(self) -> int:
-        """The status that a client on this machine gets."""
-        connection = HTTPConnection(_LOOPBACKS.get(self.host, self.host), self.port, timeout=_HEALTH_PATIENCE_S)
-        with contextlib.closing(connection):
-            connection.request("GET", "/health")
-            (response := connection.getresponse()).read()
-            return response.status
-
-    def is_ready(self) -> bool:
-        try:
-            return self.health() == 200
-        except (OSError, HTTPException):
-            return False
 
 
 @contextlib.contextmanager

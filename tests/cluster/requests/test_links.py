@@ -6,7 +6,7 @@ import pytest
 
 from omnistage.cluster.cli.serve import exposure_warning
 from omnistage.cluster.requests.links import Link, Links
-from omnistage.cluster.runtime.deploy import Http
+from omnistage.cluster.runtime.endpoint import Http
 from omnistage.stages import Declaration
 from omnistage.stages.errors import UnavailableError
 
