@@ -9,24 +9,17 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from omnistage.stages.kernels import Kernels
+from omnistage.stages.llm.masks import Constraint, mask_table
 from omnistage.stages.llm.transfers import upload
 
 _NO_TOP_K = 2**24
 _BARRED = -1e30  # finite, so that a grammar which allows nothing else may still end
-
-
-class Constraint(Protocol):
-    def allowed(self) -> np.ndarray:
-        """A bit for each token that may come next, as little-endian uint8."""
-
-    def accept(self, token: int) -> None: ...
 
 
 def uniforms(seed: int, step: int, count: int = 1) -> list[float]:
@@ -159,14 +152,4 @@ def _adjusted(logits: Tensor, policies: Sequence[Policy], kernels: Kernels) -> T
             bounds.append(count)
     table = bytearray().join([bounds, *[own.tokens for own in parts], *[own.amounts for own in parts]])
     on_device = upload(np.frombuffer(table, np.int32), logits.device, torch.int32)
-    return kernels.adjust(logits, on_device, _allowed(policies, logits.device))
-
-
-def _allowed(policies: Sequence[Policy], device: torch.device) -> Tensor | None:
-    if not (masks := {row: policy.constraint.allowed() for row, policy in enumerate(policies) if policy.constraint}):
-        return None
-    shape = len(policies), len(next(iter(masks.values())))
-    allowed = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    anything = np.full(shape[1], 255, np.uint8)
-    np.concatenate([masks.get(row, anything) for row in range(len(policies))], out=allowed.numpy().reshape(-1))
-    return upload(allowed, device, torch.uint8)
+    return kernels.adjust(logits, on_device, mask_table([policy.constraint for policy in policies], logits.device))

@@ -4,8 +4,6 @@ A `copy` of each goes on alone, to try a draft.
 """
 
 import copy
-import functools
-import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
@@ -13,20 +11,18 @@ import numpy as np
 
 from omnistage.stages.errors import InputError
 from omnistage.stages.kernels.adjustment import mask_bytes
+from omnistage.stages.llm.masks import MatcherConstraint
 from omnistage.stages.prompts.reader import ThoughtReader
 from omnistage.stages.prompts.vocabulary import Vocabulary
 
-_MOST_THREADS = 8
 _Own = TypeVar("_Own")
 
 
-class GrammarConstraint:
-    """After a step's tokens, the first that is asked for its mask fills those of all, on several threads."""
-
+class GrammarConstraint(MatcherConstraint):
     def __init__(self, vocabulary: Vocabulary, grammar: str, cache_salt: str = "") -> None:
         self._bytes = mask_bytes(vocabulary.size)  # a tokenizer may have more tokens than its model
         self._matcher, self._mask = vocabulary.begin(grammar, cache_salt)
-        self._stale, self._words = vocabulary.stale_masks, mask_bytes(vocabulary.load().vocab_size) // 4
+        self._own_bytes = mask_bytes(vocabulary.load().vocab_size)
         self.check()
 
     def __copy__(self) -> Self:
@@ -36,34 +32,20 @@ class GrammarConstraint:
         return twin
 
     def allowed(self) -> np.ndarray:
-        if self in self._stale:
-            self._fill_stale()
+        if self._mask is None:
+            self._mask = self._matcher.compute_bitmask()
         return np.frombuffer(self._mask, np.uint8, self._bytes)
+
+    def unfilled(self) -> tuple[Any, int] | None:
+        return (self._matcher, self._own_bytes) if self._mask is None else None
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._stale.add(self)
+        self._mask = None
 
     def check(self) -> None:
         if self._matcher.is_error():
             raise InputError(f"the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]}")
-
-    def _fill_stale(self) -> None:
-        from llguidance.numpy import fill_next_token_bitmask_par
-
-        stale = list(self._stale)
-        masks = np.empty((len(stale), self._words), np.int32)
-        fill_next_token_bitmask_par(_executor(), [(each._matcher, row) for row, each in enumerate(stale)], masks)
-        for each, mask in zip(stale, masks):
-            each._mask = mask
-        self._stale.clear()
-
-
-@functools.cache
-def _executor() -> Any:
-    from llguidance import LLExecutor
-
-    return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
 
 
 class Script:
@@ -81,7 +63,7 @@ class Script:
         self._next = min(self._next + 1, len(self._tokens) - 1)
 
 
-class ThoughtBudget:
+class ThoughtBudget(MatcherConstraint):
     """Writes the end of a thought that has had `budget` tokens. Otherwise the grammar rules, if there is one."""
 
     def __init__(
@@ -105,6 +87,9 @@ class ThoughtBudget:
 
     def allowed(self) -> np.ndarray:
         return self._ending.allowed() if self._is_ending() else self._free()
+
+    def unfilled(self) -> tuple[Any, int] | None:
+        return self._grammar.unfilled() if self._grammar and not self._is_ending() else None
 
     def accept(self, token: int) -> None:
         if self._is_ending():

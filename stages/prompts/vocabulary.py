@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,6 @@ class Vocabulary:
         self._tokenizer: Any = None
         self._bytes: list[bytes] = []
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
-        self.stale_masks = weakref.WeakSet[Any]()  # the grammars that have taken a token since their last mask
 
     def load(self) -> Any:
         if self._tokenizer is None:
@@ -62,8 +60,9 @@ class Vocabulary:
         ]
         controls = {token for token, each in added.items() if each.special} - self._tags | set(self._end_tokens)
         self._bytes = spelt + [b""] * (size - len(spelt))  # a model may have more rows than its tokenizer has tokens
-        spelling = _Spelling(spelt, sorted(controls), self._end_tokens[0], plain)
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), size, self._end_tokens)
+        # A wrapper's list alone sets a mask's width. No grammar allows an empty token.
+        spelling = _Spelling(self._bytes, sorted(controls), self._end_tokens[0], plain)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), eos_token=self._end_tokens)
 
 
 @dataclass

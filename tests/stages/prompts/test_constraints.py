@@ -1,23 +1,31 @@
 import json
 
 import numpy as np
+import pytest
+import torch
 
-from omnistage.stages.prompts.constraints import GrammarConstraint
+from omnistage.stages.llm.masks import mask_table
+from omnistage.stages.prompts.constraints import GrammarConstraint, Script
 from omnistage.stages.prompts.vocabulary import Vocabulary
 from support.models import checkpoint
 
 
-def test_masks_that_are_filled_together_are_each_grammars_own_and_a_broken_one_spoils_no_other():
+@pytest.mark.parametrize("more_rows", [0, 100, -40], ids=["same", "a larger model", "a larger tokenizer"])
+def test_masks_that_are_filled_together_are_each_constraints_own_and_a_broken_one_spoils_no_other(more_rows):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint("qwen2_5_vl")[0])
-    vocabulary = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
-    sources = (json.dumps({"grammars": [{"lark_grammar": f'start: "{text}"'}]}) for text in ("1a", "1b", "2c"))
+    size, end = len(tokenizer) + more_rows, tokenizer.convert_tokens_to_ids("!")
+    vocabulary = Vocabulary(tokenizer, size, [end])
+    sources = (json.dumps({"grammars": [{"lark_grammar": f'start: "{text}"'}]}) for text in ("1a", "1b", "2c", "3d"))
     grammars = [GrammarConstraint(vocabulary, source) for source in sources]
-    for grammar in grammars:
+    for grammar in grammars[:3]:
         grammar.accept(tokenizer.convert_tokens_to_ids("1"))
-    allowed = [np.unpackbits(grammar.allowed(), bitorder="little").nonzero()[0].tolist() for grammar in grammars]
-    assert list(map(tokenizer.decode, allowed)) == ["a", "b", tokenizer.eos_token]
+    constraints = [Script(vocabulary, [tokenizer.convert_tokens_to_ids("s")]), *grammars]
+    free, *rows = np.unpackbits(mask_table([None, *constraints], torch.device("cpu")).numpy(), 1, size, "little")
+    assert free.all()
+    assert [tokenizer.decode(row.nonzero()[0].tolist()) for row in rows] == ["s", "a", "b", "!", "3"]
+    assert np.array_equal(rows, [np.unpackbits(each.allowed(), None, size, "little") for each in constraints])
 
 
 def test_a_grammar_is_compiled_once_for_each_salt_and_each_reply_goes_its_own_way():
