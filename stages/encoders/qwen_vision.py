@@ -18,6 +18,7 @@ from omnistage.stages.encoders.base import Export, Prepared
 from omnistage.stages.encoders.exports import by_patch, by_window
 from omnistage.stages.encoders.patch_layout import in_window_order, packed, stretching_of
 from omnistage.stages.encoders.qwen_windowed_tower import WindowedTower
+from omnistage.stages.encoders.resizing import RADII, resize_exactly
 from omnistage.stages.encoders.vision import LOW_DETAIL_PIXELS, VisionEncoder
 from omnistage.stages.errors import ConfigError, InputError
 from omnistage.stages.llm.transfers import upload
@@ -89,7 +90,7 @@ class QwenVision(VisionEncoder):
         most = min(self._most_pixels, LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else self._most_pixels
         least, _ = self._pixel_range(self._processor.size, self.frames_counted)
         pixels, bounds = self._bytes(picture), (min(most, least), most)
-        if self.resizes_on_device:
+        if self.resizes_on_device and self._processor.resample in RADII:
             outline = self._resized(pixels[:0], *bounds)  # it has only a size
             if pixels[0].numel() <= min(_MOST_SHRINKING * outline.shape[1:].numel(), 4 * _MOST_PINNED_PIXELS):
                 return replace(self._prepared(outline), inputs={"pixels": pixels, "outline": outline})
@@ -140,15 +141,12 @@ class QwenVision(VisionEncoder):
         return torch.cat([self._patches(pixels) for pixels in pictures]), torch.tensor(grid)
 
     def _fitted_to(self, pixels: Tensor, outline: Tensor | None = None) -> Tensor:
-        """Rounds after each direction, as the host does for bytes."""
-        from torchvision.transforms.v2.functional import resize
-
         if outline is None or outline.shape[2:] == pixels.shape[2:]:
             return pixels
-        rgb = upload(pixels, self.device, torch.uint8)[:, :3].to(torch.float32, memory_format=torch.contiguous_format)
-        for size in ([pixels.shape[2], outline.shape[3]], list(outline.shape[2:])):
-            rgb = resize(rgb, size, int(self._processor.resample)).round_().clamp_(0, 255)
-        return rgb.to(torch.uint8)
+        whole = upload(pixels[0].permute(1, 2, 0), self.device, torch.uint8)
+        return resize_exactly(whole, outline.shape[2], outline.shape[3], self._processor.resample).permute(2, 0, 1)[
+            None
+        ]
 
     def _pixel_range(self, size: Any, frames: int = 1) -> tuple[int, int]:
         """The least and the most that were asked for, or else a processor's `size`, which counts so many frames."""
