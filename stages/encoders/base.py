@@ -15,7 +15,7 @@ from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Medium, Piece
 from omnistage.stages.encoders.attention import BACKENDS, choose_backend, registered
 from omnistage.stages.errors import ConfigError
-from omnistage.stages.export.attention import TRACED_ATTENTION, TRACED_KERNELS
+from omnistage.stages.export.attention import TRACED_KERNELS, traced_attention
 from omnistage.stages.export.program import NoExportError
 from omnistage.stages.export.tower import TowerExport
 from omnistage.stages.kernels import kernels_for
@@ -84,7 +84,7 @@ class Encoder(ABC):
         self.cuda_graphs = settings.cuda_graphs and capturable and not checkpoint.traced
         # A borrowed tower, once built, takes the first as its config's `_attn_implementation`; one of ours the second.
         if checkpoint.traced:
-            attention, self.kernels = TRACED_ATTENTION, TRACED_KERNELS
+            attention, self.kernels = traced_attention(), TRACED_KERNELS
         else:
             attention = registered(self.backend)
             self.kernels = replace(kernels_for(self.device), attend_packed=BACKENDS[self.backend])

@@ -45,4 +45,9 @@ def _rotate_and_store(*arguments: Any) -> Tensor:
 
 TRACED_KERNELS = replace(DEFINITIONS, attend_packed=_attend_packed, rotate_and_store=_rotate_and_store)
 TRACED_ATTENTION = "omnistage_flash_traced"  # only a name with "flash" in it is handed the bounds of packed inputs
-transformers.AttentionInterface.register(TRACED_ATTENTION, _attend)
+
+
+def traced_attention() -> str:
+    """As an `_attn_implementation`. Registering it imports transformers' models, which takes seconds."""
+    transformers.AttentionInterface.register(TRACED_ATTENTION, _attend)
+    return TRACED_ATTENTION

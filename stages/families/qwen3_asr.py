@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 import torch
 import transformers
-from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_NAME
 
 from omnistage.stages.checkpoint import Checkpoint
 from omnistage.stages.chunks import Message, Segment
@@ -43,6 +42,9 @@ class _Draft:
 
 class Qwen3AsrEar(Ear):
     def __init__(self, folder: Path, context: StageContext, cache_gb: float) -> None:
+        # It imports transformers' models, and every command imports this file.
+        from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_NAME
+
         settings, most = {"kv_cache_gb": cache_gb, "max_model_len": _LONGEST}, MOST_PLACES[context.device]
         context = replace(context, model=str(folder), revision=None, config=settings, max_batch=most, ports=())
         checkpoint = Checkpoint(replace(context, hf_overrides={}))  # those are the thinker's
@@ -59,13 +61,14 @@ class Qwen3AsrEar(Ear):
         self._template = ChatTemplate(self._processor.tokenizer, True, source=self._processor.chat_template)
         self._placeholder, self._ends = config.audio_token_id, set(np.atleast_1d(config.eos_token_id).tolist())
         [self._marker] = self._template.encode_raw(_MARKER, add_special_tokens=False)
-        self.languages = {code: name.lower() for code, name in LANGUAGE_CODE_TO_NAME.items()}
+        self._names = LANGUAGE_CODE_TO_NAME
+        self.languages = {code: name.lower() for code, name in self._names.items()}
         self.places = min(most, self._engine.model.pool.capacity * PAGE // _USUAL)
         self._drafts: dict[Hearing, _Draft] = {}
 
     @torch.inference_mode()
     def add(self, hearing: Hearing) -> None:
-        model, named = self._engine.model, hearing.language and f"language {LANGUAGE_CODE_TO_NAME[hearing.language]}"
+        model, named = self._engine.model, hearing.language and f"language {self._names[hearing.language]}"
         sound = self._processor.feature_extractor(
             hearing.samples, sampling_rate=RATE, padding=True, return_attention_mask=True
         ).to(model.device)
