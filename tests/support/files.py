@@ -5,7 +5,6 @@ import io
 import struct
 import zlib
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -40,6 +39,8 @@ def png_that_declares(width, height):
 
 def recorded(samples, container="wav", codec="pcm_s16le", rate=24_000, layout="mono", source_rate=24_000, **options):
     """Every channel gets the same samples."""
+    import av  # a machine that runs only the GPU tests may lack it
+
     channels = len(av.AudioLayout(layout).channels)
     frame = av.AudioFrame.from_ndarray(np.repeat(samples.astype(np.float32), channels)[None], "flt", layout)
     frame.sample_rate, frame.pts = source_rate, 0
