@@ -95,7 +95,7 @@ def attend_padded(queries: Tensor, cache: Tensor, pages: Pages, scale: float | N
 def _attend_each(queries: Tensor, cache: Tensor, views: list[View], scale: float | None) -> Tensor:
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for tokens, slots, mask in views:
-        keys, values = (part.index_select(0, slots).to(queries.dtype).transpose(0, 1)[None] for part in cache)
+        keys, values = cache.index_select(1, slots).to(queries.dtype).transpose(1, 2).chunk(2)
         seen = F.scaled_dot_product_attention(
             queries[tokens].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
         )
