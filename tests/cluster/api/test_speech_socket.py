@@ -1,11 +1,12 @@
 """Text in pieces, and speech while more is still to come."""
 
+import contextlib
 import json
 
 import httpx
 import numpy as np
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosedOK, InvalidStatus
 from websockets.sync.client import connect
 
 from omnistage.configs import GRAPHS
@@ -71,7 +72,8 @@ def test_a_sentence_is_spoken_before_the_next_is_written(server):
 )
 def test_a_mistake_is_named_and_ends_it(hosted, messages, cause):
     with connect(address(hosted.url)) as socket:
-        send(socket, *messages)
+        with contextlib.suppress(ConnectionClosedOK):  # it may have ended before the messages after the mistake
+            send(socket, *messages)
         [error] = map(json.loads, socket)
     assert error["type"] == "error" and cause in error["message"]
 
