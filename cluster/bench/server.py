@@ -47,7 +47,7 @@ class Server:
         return total / 1e9
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Not one that the system hands out: a process of Ray's could be given it before the server listens."""
     while True:
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(20000, 32000))) as probe:
@@ -56,7 +56,7 @@ def _free_port() -> int:
 
 @contextlib.contextmanager
 def serving(deployment: dict[str, Any]) -> Iterator[Server]:
-    port = _free_port()
+    port = free_port()
     with tempfile.TemporaryDirectory(prefix="omnistage-bench-") as folder:
         file, log = Path(folder, "deployment.json"), Path(folder, "server.log")
         file.write_text(json.dumps(deployment | {"served_model_name": MODEL_NAME}))

@@ -1,7 +1,6 @@
 """A real `omnistage serve` in a process of its own."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -11,12 +10,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from omnistage.cluster.bench.server import free_port
+
 OMNISTAGE = [sys.executable, "-m", "omnistage.cluster"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def eventually(condition, timeout=60):
