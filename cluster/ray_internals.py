@@ -63,6 +63,11 @@ def temporary_root() -> str:
     return get_default_system_temp_dir()
 
 
+def session_folder() -> str:
+    """This node's, which is removed with the cluster's other files."""
+    return worker._global_node.get_session_dir_path()
+
+
 def worker_deaths_unprinted() -> contextlib.AbstractContextManager[None]:
     """Ray prints a paragraph for each, whatever it is told. Its own logs keep them."""
     return _replaced(worker, "print_to_stdstream", lambda *_, **__: None)

@@ -107,6 +107,7 @@ class Exchange:
         wanted: Collection[str],
         ports: Mapping[str, Any] | None = None,
         priority: int = 0,
+        has_listener: bool = False,
     ) -> Flow:
         """Call it only once the body is read: from here on, all that the client can send is a hang-up."""
         if self.hung_up:
@@ -125,6 +126,7 @@ class Exchange:
                 group=self.id,
                 cache_salt=self.caller.cache_salt,
                 lora=self.lora,
+                has_listener=has_listener,
             ),
             claim=self._slots,
             vetting=self._vetting,
@@ -139,7 +141,7 @@ class Exchange:
     async def ask(self, query: Query) -> Flow:
         fields = query.fields()
         await self.vet(fields)
-        return self.start(fields, query.wanted(self.graph), priority=query.priority)
+        return self.start(fields, query.wanted(self.graph), priority=query.priority, has_listener=query.has_listener)
 
     async def answers(self, queries: Sequence[Query]) -> list[Reply]:
         async def read(query: Query, flow: Flow) -> Reply:

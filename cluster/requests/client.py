@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from omnistage.cluster.requests.dispatcher import Dispatcher, Service
@@ -70,7 +71,7 @@ class Client:
         return dispatcher
 
     async def _start(self, query: Query) -> Flow:
-        return query.start(self.dispatcher)
+        return replace(query, has_listener=query.speak).start(self.dispatcher)
 
     @staticmethod
     async def _next(flow: Flow) -> Any:

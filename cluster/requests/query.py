@@ -52,6 +52,7 @@ class Query:
     llm: Mapping[str, Any] = field(default_factory=dict)  # the keys of `LlmRequest`
     style: Mapping[str, Any] = field(default_factory=dict)
     speak: bool = False
+    has_listener: bool = False  # the speech is played as it arrives
     voice: str | None = None
     prompt_ids: bool = False
     priority: int = 0  # the lowest goes first in each stage's queue
@@ -88,7 +89,7 @@ class Query:
         names = [service.model_name, *service.model_aliases, *service.loras]
         if self.model not in (None, *names):
             raise InputError(f"model is {quoted(self.model)}, expected one of {listed(names)}")
-        meta = RequestMeta(self.priority, lora=service.loras.get(self.model or ""))
+        meta = RequestMeta(self.priority, lora=service.loras.get(self.model or ""), has_listener=self.has_listener)
         return dispatcher.start(self.fields(), self.wanted(service.graph), id=id, meta=meta)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import ray.cloudpickle
 
+from omnistage.cluster import ray_internals
 from omnistage.cluster.plan.placement import ActorPlan
 from omnistage.cluster.worker import memory
 from omnistage.stages.errors import ConfigError, StageError
@@ -68,13 +69,15 @@ def _load_on_gpu(plan: ActorPlan, factories: Mapping[str, Callable[[StageContext
 
     gpu = torch.cuda.get_device_properties(0)
     require_supported(gpu.name, gpu.major, gpu.minor, plan.first.context.dtype)
+    own = torch.cuda.get_device_properties(torch.cuda.current_device())
+    claims = f"{ray_internals.session_folder()}/gpu-{own.uuid}"
     streams = _streams(plan)
     runners = dict[str, Runner]()
     # A stage sizes its caches by what the whole process holds, so its share grows by that of those before it.
     for stage in sorted(plan.stages, key=lambda stage: stage.gpu):
         share = stage.gpu + (reserved_share() if runners else 0)
         with streams.get(stage.id, contextlib.nullcontext()):
-            runners[stage.id] = factories[stage.id](replace(stage.context, gpu_share=share))
+            runners[stage.id] = factories[stage.id](replace(stage.context, gpu_share=share, gpu_claims=claims))
 
     def rehearse(id: str) -> bool:
         with streams.get(id, contextlib.nullcontext()):

@@ -13,10 +13,12 @@ from omnistage.stages.host.admission import Admission, JobState
 from omnistage.stages.host.messages import Cancel, Chunk, Command, End, Event, Finished, Open, Pause, Stop
 from omnistage.stages.host.preparer import Preparation, Preparer
 from omnistage.stages.host.relay import RelayJob, relays
-from omnistage.stages.host.runner import Job, JobLog, Runner, Wait
+from omnistage.stages.host.runner import Defer, Job, JobLog, Runner, Wait
 from omnistage.stages.host.stopwatch import StepClock, Stopwatch, Times
 
 log = logging.getLogger(__name__)
+_POLL_S = 0.0002
+_NO_WAIT = Wait(0)
 
 
 class Host:
@@ -49,10 +51,11 @@ class Host:
         self._slot_freed = False
         self._joining: set[JobState] = set()  # they enter the batch with the next step
         self._batch: list[Job] | None = []  # in the queue's order; None once a job has left
-        self._next_step_at = 0.0
+        self._wait: Wait | Defer = _NO_WAIT  # before the next step
         self._clock = StepClock()
         self._clock_at_last_step = 0.0
         self._inbox: queue.SimpleQueue[tuple[float, Iterable[Command]] | Preparation | None] = queue.SimpleQueue()
+        self._num_posts = 0  # taken from the inbox
         self._outbox: list[Event] = []
         self._log = JobLog()
         self.preparer = Preparer(side_threads, set_up_thread, self._inbox.put)
@@ -75,7 +78,7 @@ class Host:
         try:
             set_up()
             busy = False
-            while self._receive(0 if busy else None):
+            while self._receive(0) if busy else self._idle():
                 self.step_began = time.monotonic()  # opening and closing may hang too
                 self._admit()
                 if not self._wait_for_device():
@@ -100,17 +103,35 @@ class Host:
         self.active = len(self._jobs)
         self.queued = self._admission.num_queued
 
+    def _idle(self) -> bool:
+        """Until there is input, or it is time for work that was put off. False if the host was stopped."""
+        if not isinstance(self._wait, Defer):
+            return self._receive(None)
+        num_posts = self._num_posts
+        while num_posts == self._num_posts and (nap_s := self._nap_s()):
+            if not self._receive(nap_s):
+                return False
+        return True
+
     def _wait_for_device(self) -> bool:
         """Jobs that come meanwhile are prepared, and so join the next step. False if the host was stopped."""
-        if self._next_step_at <= time.monotonic():
-            return True
-        self._clock.start()  # the device works meanwhile, so this is part of the step
-        while time.monotonic() < self._next_step_at:
-            if not self._receive(max(0, self._next_step_at - time.monotonic())):
-                return False
-            self._admit()
-        self._clock.stop()
+        if isinstance(self._wait, Wait) and self._nap_s():
+            self._clock.start()  # the device works meanwhile, so this is part of the step
+            while nap_s := self._nap_s():
+                if not self._receive(nap_s):
+                    return False
+                self._admit()
+            self._clock.stop()
+        self._wait = _NO_WAIT
         return True
+
+    def _nap_s(self) -> float:
+        """How long to sleep before looking again. 0 once the wait is over."""
+        until, ready = self._wait
+        left_s = max(0, until - time.monotonic())
+        if ready is None:
+            return left_s
+        return 0 if ready() else min(left_s, _POLL_S)
 
     def _receive(self, wait_s: float | None) -> bool:
         """None waits for as long as it takes. False if the host was stopped."""
@@ -120,6 +141,7 @@ class Host:
             except queue.Empty:
                 break
             wait_s = 0
+            self._num_posts += 1
             if post is None:
                 return False
             if isinstance(post, Preparation):  # it has ended, or has proved slow
@@ -251,9 +273,9 @@ class Host:
         try:
             self.step_size = self.runner.estimate_step(jobs)
             more = self.runner.step(jobs.copy())
-            if isinstance(more, Wait):
-                self._next_step_at = more.until
-            return bool(more)
+            if isinstance(more, (Wait, Defer)):
+                self._wait = more
+            return bool(more) and not isinstance(more, Defer)
         except BrokenRunnerError:
             raise
         except Exception as error:

@@ -11,6 +11,7 @@ class RequestMeta(NamedTuple):
     group: str = ""  # shared by the choices of one request
     cache_salt: str = ""  # only requests with one salt share what the stages have cached
     lora: Lora | None = None
+    has_listener: bool = False  # its speech is played as it arrives
 
 
 DEFAULT_META = RequestMeta()

@@ -77,6 +77,7 @@ class StageContext:
     rank: int = 0
     ranks: int = 1
     rendezvous: str = ""  # a file through which the ranks find each other
+    gpu_claims: str = ""  # a folder that the stages of its GPU share; see `GpuClaims`
     lora: LoraSettings | None = None  # if its requests may bring adapters
 
 
@@ -170,6 +171,14 @@ class Wait(NamedTuple):
     """A step's answer while its device is still at work. Until then the host takes in jobs and input, then steps it."""
 
     until: float  # by `time.monotonic`
+    ready: Callable[[], bool] | None = None  # ends the wait sooner; the host polls it
+
+
+class Defer(NamedTuple):
+    """A step's answer when it has put its work off. It is like a `Wait` that new input ends too."""
+
+    until: float
+    ready: Callable[[], bool] | None = None
 
 
 class Follower(Protocol):
@@ -195,7 +204,7 @@ class Runner(ABC):
         """Takes the job on. Raise `InputError` to refuse it."""
 
     @abstractmethod
-    def step(self, jobs: list[Job]) -> bool | Wait | None:
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer | None:
         """Advances the jobs a little, and returns True or a `Wait` if it could go on with no new input.
 
         The jobs are in order of priority, then of arrival.

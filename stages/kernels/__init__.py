@@ -12,6 +12,8 @@ from omnistage.stages.kernels import (
     convolution,
     delta_net,
     experts,
+    frame_attention,
+    fused_linear,
     linear,
     logits_processing,
     mamba,
@@ -29,6 +31,9 @@ from omnistage.stages.kernels import (
 @dataclass(frozen=True)
 class Kernels:
     linear: Callable[..., Callable[[Tensor], Tensor]]  # from a weight, and perhaps a bias
+    norm_linear: Callable[..., Tensor]
+    add_linear: Callable[..., Tensor]
+    attend_frame: Callable[..., Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     rope_and_cache: Callable[..., Tensor]
     paged_attention: Callable[..., Tensor]
@@ -53,6 +58,9 @@ class Kernels:
 
 DEFINITIONS = Kernels(
     linear=linear.linear,
+    norm_linear=fused_linear.norm_linear,
+    add_linear=fused_linear.add_linear,
+    attend_frame=frame_attention.attend_frame,
     add_rms_norm=norm.add_rms_norm,
     rope_and_cache=rope.rope_and_cache,
     paged_attention=attention.paged_attention,
@@ -72,6 +80,9 @@ DEFINITIONS = Kernels(
 )
 TRITON = Kernels(
     linear=linear.linear_triton,
+    norm_linear=fused_linear.norm_linear_triton,
+    add_linear=fused_linear.add_linear_triton,
+    attend_frame=frame_attention.attend_frame_triton,
     add_rms_norm=norm.add_rms_norm_triton,
     rope_and_cache=rope.rope_and_cache_triton,
     paged_attention=attention.paged_attention_triton,

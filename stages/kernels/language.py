@@ -10,9 +10,9 @@ import torch
 try:
     import triton.language as tl
     from triton import jit
-    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, libdevice
 except ImportError:
-    tl = gdc_launch_dependents = gdc_wait = None
+    tl = gdc_launch_dependents = gdc_wait = libdevice = None
 
     def jit(function: Any = None, **options: Any) -> Any:
         return function or jit
@@ -20,7 +20,7 @@ except ImportError:
 
 __all__ = [
     "LOG2_E", "await_inputs", "blocks", "compute_capability", "early_start", "gdc_launch_dependents", "gdc_wait", "jit",
-    "power_of_two", "tl",
+    "libdevice", "power_of_two", "tl",
 ]  # fmt: skip
 
 LOG2_E = 1.4426950408889634

@@ -54,11 +54,12 @@ def _multiply_row(
     tl.store(out + n, result, n < N)
 
 
-class _RowLinear:
+class RowLinear:
     """For one row, cuBLAS takes up to four times as long as reading the weights does."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._plain = weight.contiguous(), bias
+        self.weight = weight.contiguous()
+        self.bias = bias
         rows, width = weight.shape
         # Few rows need small blocks, to fill the GPU.
         block_n, block_k, warps = (2, 2048, 8) if rows <= 1024 < width else (4, 512 if width <= 1024 else 1024, 4)
@@ -67,7 +68,8 @@ class _RowLinear:
         self._options = {"num_warps": warps, **early_start(weight.device)}
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self._plain
+        weight = self.weight
+        bias = self.bias
         if x.numel() != weight.shape[1] or not weight.numel():
             return F.linear(x, weight, bias)
         out = x.new_empty(*x.shape[:-1], len(weight))
@@ -77,4 +79,4 @@ class _RowLinear:
 
 
 def linear_triton(weight: Tensor | Packed, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    return PackedLinear(weight, bias) if isinstance(weight, Packed) else _RowLinear(weight, bias)
+    return PackedLinear(weight, bias) if isinstance(weight, Packed) else RowLinear(weight, bias)

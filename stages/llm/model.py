@@ -48,6 +48,7 @@ class Layout:
     embedding: str = "embed_tokens.weight"
     embedding_width: int | None = None
     talker_layer: int | None = None  # a talker reads this layer's input; the layer count means the final norm's output
+    talker_frame_s: float = 0  # the audio that a talker makes for each token
     deepstack_layers: int = 0  # that an image brings; a step with more replays no CUDA graph
     decoder: Callable[[ModelConfig, Shard], Decoder] = Decoder
     mtp: DraftHeadFactory | None = None  # the draft layer that the family's checkpoints may carry
@@ -66,6 +67,7 @@ class Model:
         self.dtype = layout.body.dtype
         self.deepstack_layers = layout.deepstack_layers
         self.talker_layer = layout.talker_layer if "accept_hidden" in context.ports else None
+        self.talker_frame_s = layout.talker_frame_s
         self.settings = EngineSettings.model_validate(context.config)
         self.tp_group = TensorParallelGroup(context.rank, context.ranks, context.rendezvous, context.device)
         self.kernels = kernels or (_OUTLINE_KERNELS if self.device.type == "meta" else kernels_for(self.device))
@@ -88,7 +90,7 @@ class Model:
         self.max_samples = context.max_batch + MAX_DRAFTING_REQUESTS * self.max_drafts  # rows of logits in a step
         # Speech needs a token and a frame every 80 ms, so prefills must not make a step long.
         speaks = self.talker_layer is not None or "codes" in context.ports
-        gpu_step_tokens = 1024 if speaks else 4096
+        gpu_step_tokens = 2048 if speaks else 4096
         self.max_step_tokens = self.settings.max_step_tokens or (256 if self.device.type == "cpu" else gpu_step_tokens)
         dequantises = self.kernels.pack and (quantisation == "int4" or isinstance(layout.body, QuantisedWeights))
         busy = _BUSY_FP8_STEP_TOKENS if quantisation == "fp8" else _BUSY_STEP_TOKENS

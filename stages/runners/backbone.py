@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from omnistage.stages.families import family_of, open_checkpoint, refuse_unread_by_llm
 from omnistage.stages.graph.registry import BACKBONE
-from omnistage.stages.host.runner import Declaration, Input, Job, Runner, StageContext, Wait
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.llm.engine.model_runner import ModelRunner
 from omnistage.stages.llm.model import Model
@@ -17,8 +17,8 @@ from omnistage.stages.llm.speculation.engine import SpeculativeEngine
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.request.chunks import PromptIds, Token
 from omnistage.stages.request.options import SamplingParams
+from omnistage.stages.runners.engine_pacing import EnginePacer
 from omnistage.stages.runners.input_processor import InputProcessor, InputSettings, Tokenized
-from omnistage.stages.runners.pacing import Pacer
 from omnistage.stages.runners.reply_writer import ReplyWriter
 from omnistage.stages.runners.spoken_tokens import IDS_PORT
 
@@ -105,7 +105,7 @@ class Backbone(Runner):
         self.input_processor = InputProcessor(context, checkpoint, self.model, self.model_runner.max_length)
         self._prompt_tokens = 0
         self._generated_tokens = 0
-        self._pacer = Pacer()
+        self._pacer = EnginePacer(context.gpu_claims, self.engine.steps) if IDS_PORT in context.ports else None
         if settings.system_prompt:
             self._cache_system_prompt()
 
@@ -135,14 +135,18 @@ class Backbone(Runner):
         # Empty arrays first, so that a reply with no tokens still has outputs of the right width.
         job.emit("logits", np.empty((0, self.model.config.vocab_size), np.float32))
         job.emit("last_hidden_state", np.empty((0, self.model.config.hidden_size), np.float32))
-        if IDS_PORT in job.ports:
-            self._pacer.spoken[request] = None
         self.engine.add(request)
 
-    def step(self, jobs: list[Job]) -> bool | Wait:
-        chosen = self._pacer.choose({job.state.request for job in jobs})
-        more = self.engine.step(chosen) or len(chosen) < len(jobs)
-        return Wait(self.engine.steps.next_launch) if more and self._pacer.spoken else more
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer:
+        if not self._pacer:
+            return self.engine.step({job.state.request for job in jobs})
+        work = {job.state: job.state.playback for job in jobs if job.state.request.has_work}
+        batch = self._pacer.next_batch(work, {reply for reply in work if reply.request.num_sampled})
+        passed_over = work.keys() - batch
+        stepped = self.engine.step({job.state.request for job in jobs if job.state not in passed_over})
+        for reply in batch:
+            reply.playback.serve((reply.request.num_sampled - reply.first_spoken) * self.model.talker_frame_s)
+        return self._pacer.after_step(work, batch, stepped)
 
     def close(self, job: Job) -> None:
         if not isinstance(job.state, ReplyWriter):
@@ -151,7 +155,8 @@ class Backbone(Runner):
         request = reply.request
         job.state = None
         self.engine.remove(request)
-        self._pacer.spoken.pop(request, None)
+        if self._pacer and not self.engine.scheduler.sequences:
+            self._pacer.release()
         request.listener = lambda output: None  # the cycle would keep its media until a collection
         self._prompt_tokens += request.prompt_length
         self._generated_tokens += reply.num_written

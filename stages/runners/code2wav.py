@@ -1,7 +1,7 @@
 """`qwen3_omni.code2wav`: frames in, audio out, in chunks that are short only while the player needs them soon."""
 
-import bisect
 import functools
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.host.runner import Declaration, Input, Job, Runner, StageContext
+from omnistage.stages.host.deadlines import LEAD_S, DeadlineScheduler, Playback
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.cuda_graphs import Graphs
 from omnistage.stages.llm.transfers import upload
@@ -20,10 +21,8 @@ from omnistage.stages.tensorrt.code2wav import EngineCode2Wav
 from omnistage.stages.tensorrt.settings import BackendSettings
 from omnistage.stages.torch_internals import copy_each
 
-_STREAMS_FOR_CHUNK = (80, 120)  # past these, a first chunk is of the next size
-_STREAMS_FOR_ONE_FRAME = 4  # up to these a first chunk is one frame, if the vocoder drops none of its samples
-_MARGIN_S = 0.4  # a player with more than this left waits for a chunk of the largest size
-_FIRST_CHUNK_DUE_S = 0.2  # a new stream yields to a player with less than this left
+_LOW_WATER_S = 0.3  # a player with more than this left waits for a chunk of the largest size
+_MOST_STREAMS = 64  # of a step
 
 
 class Code2WavSettings(BackendSettings):
@@ -33,9 +32,27 @@ class Code2WavSettings(BackendSettings):
 @dataclass
 class _Stream:
     state: Tensor
+    playback: Playback
     decoded: int = 0
     primed: int = 0  # frames of a reference recording that were decoded before the first
-    underrun_at: float = 0  # when a player that started at the first chunk will run out
+
+
+def _ready_at(playback: Playback, waiting: int, first_frames: int) -> float:
+    """When a stream should stop gathering frames. Longer chunks cost the GPU and the hosts less for each."""
+    if waiting >= CHUNK_FRAMES[-1]:
+        return 0
+    if playback.dry_at is None:
+        return 0 if playback.has_listener and waiting >= first_frames else math.inf
+    return playback.dry_at - (_LOW_WATER_S if waiting > 1 else LEAD_S)
+
+
+def _chunk_frames(playback: Playback, waiting: int, ended: bool, first_frames: int) -> int:
+    """All first chunks are as long, so that newcomers share a step. A last chunk is padded."""
+    if playback.has_listener and playback.dry_at is None:
+        return first_frames
+    if ended:
+        return next((frames for frames in CHUNK_FRAMES if frames >= waiting), CHUNK_FRAMES[-1])
+    return max(frames for frames in CHUNK_FRAMES if frames <= waiting)
 
 
 class Code2WavRunner(Runner):
@@ -58,19 +75,19 @@ class Code2WavRunner(Runner):
         settings = Code2WavSettings.model_validate(context.config)
         model = self._load(context, settings)
         self._model = model
-        most = min(context.max_batch, STEP_FRAMES // CHUNK_FRAMES[0])
+        self._max_batch = context.max_batch
+        self._scheduler = DeadlineScheduler(context.gpu_claims)
+        most = self._largest_batch(1)
         self._codes = torch.zeros(most, CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
-        self._max_batch = context.max_batch
         self._states = torch.zeros(most, model.state_size, dtype=getattr(torch, context.dtype), device=self._device)
         self._graphs: dict[int, Graphs[Tensor]] = {}
         if context.device == "cuda" and settings.cuda_graphs and settings.backend == "torch":
-            for frames in CHUNK_FRAMES:
-                largest = min(most, STEP_FRAMES // frames)
+            for frames in reversed(CHUNK_FRAMES):
+                largest = self._largest_batch(frames)
                 sizes = [size for size in (1, 2, 4, 8, 16, 32) if size < largest] + [largest]
-                self._graphs[frames] = Graphs(functools.partial(self._decode, frames), sizes)
-            if not model.missing_samples:
-                self._graphs[1] = Graphs(functools.partial(self._decode, 1), [min(most, _STREAMS_FOR_ONE_FRAME)])
+                larger = next(iter(self._graphs.values()), None)  # a result is read at once, so all share one pool
+                self._graphs[frames] = Graphs(functools.partial(self._decode, frames), sizes, after=larger)
 
     def _load(self, context: StageContext, settings: Code2WavSettings) -> Code2Wav:
         checkpoint = Checkpoint(context, "qwen3_omni_moe")
@@ -89,32 +106,40 @@ class Code2WavRunner(Runner):
 
     @torch.inference_mode()
     def open(self, job: Job) -> None:
-        job.state = _Stream(torch.zeros_like(self._states[0]), underrun_at=time.monotonic() + _FIRST_CHUNK_DUE_S)
+        job.state = _Stream(torch.zeros_like(self._states[0]), Playback(job.meta.has_listener, first_chunk_s=0))
 
     @torch.inference_mode()
-    def step(self, jobs: list[Job]) -> bool:
-        """Decodes one chunk of the stream whose player will underrun first, and of others with chunks as long."""
-        # The more streams there are, the more a frame's arrival varies, and so the more a player must start with.
-        first = CHUNK_FRAMES[bisect.bisect_left(_STREAMS_FOR_CHUNK, len(jobs))]
-        if len(jobs) <= _STREAMS_FOR_ONE_FRAME and not self._model.missing_samples:
-            first = 1
-        soon = time.monotonic() + _MARGIN_S
+    def step(self, jobs: list[Job]) -> bool | Defer:
+        """Decodes a chunk of the stream with the earliest deadline, and of others whose chunks are as long."""
+        now = time.monotonic()
+        # A first chunk lasts at least a frame. Among other streams the next may be slow to come, so it lasts two.
+        first_frames = 1 if len(jobs) == 1 and not self._model.missing_samples else 2
         ready: dict[Job, int] = {}
+        next_ready_at = math.inf
         for job in jobs:
             codes = job.inputs["codes"]
-            stream = job.state
-            waiting = len(codes.chunks) - stream.decoded
-            wanted = first if not stream.decoded else CHUNK_FRAMES[0 if stream.underrun_at < soon else -1]
+            waiting = len(codes.chunks) - job.state.decoded
             if codes.ended and not waiting:
                 job.finish()
-            elif waiting >= wanted or codes.ended:
-                most = max(waiting, CHUNK_FRAMES[0])
-                ready[job] = max(frames for frames in CHUNK_FRAMES if frames <= most) if stream.decoded else first
-        if ready:
-            by_urgency = sorted(ready, key=lambda job: job.state.underrun_at)
-            frames = ready[by_urgency[0]]
-            self._decode_chunk([job for job in by_urgency if ready[job] == frames][: STEP_FRAMES // frames], frames)
-        return bool(ready)
+            elif waiting:
+                ready_at = 0 if codes.ended else _ready_at(job.state.playback, waiting, first_frames)
+                if ready_at <= now:
+                    ready[job] = _chunk_frames(job.state.playback, waiting, codes.ended, first_frames)
+                else:
+                    next_ready_at = min(next_ready_at, ready_at)
+        chosen = self._scheduler.choose({job: job.state.playback for job in ready})
+        if not chosen:
+            until, is_free = self._scheduler.defer() if ready else Defer(math.inf)
+            until = min(until, next_ready_at)
+            return until < math.inf and Defer(until, is_free)
+        frames = ready[chosen[0]]
+        batch = [job for job in dict.fromkeys([*chosen, *ready]) if ready[job] == frames]
+        self._decode_chunk(batch[: self._largest_batch(frames)], frames)
+        self._scheduler.release()
+        return True
+
+    def _largest_batch(self, frames: int) -> int:
+        return min(self._max_batch, _MOST_STREAMS, STEP_FRAMES // frames)
 
     def _decode_chunk(self, jobs: list[Job], frames: int) -> None:
         model = self._model
@@ -133,11 +158,9 @@ class Code2WavRunner(Runner):
         copy_each([stream.state for stream in streams], self._states[:count].unbind())
         for job, own, samples in zip(jobs, new, waveform):
             skip = max(0, model.missing_samples - job.state.decoded * model.frame_samples)
-            chunk = Audio(samples[skip : len(own) * model.frame_samples].copy())
-            job.emit("audio", chunk)
-            playing_until = max(job.state.underrun_at if job.state.decoded else 0, time.monotonic())
-            job.state.underrun_at = playing_until + len(chunk.samples) / SAMPLE_RATE
+            job.emit("audio", Audio(samples[skip : len(own) * model.frame_samples].copy()))
             job.state.decoded += len(own)
+            job.state.playback.serve((job.state.decoded * model.frame_samples - model.missing_samples) / SAMPLE_RATE)
 
     def _decode(self, frames: int, count: int) -> Tensor:
         return self._model.decode(self._codes[:count, :frames], self._starts[:count], self._states[:count])

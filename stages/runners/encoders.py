@@ -21,7 +21,8 @@ from omnistage.stages.encoders.vision import VisionSettings
 from omnistage.stages.errors import InputError, PromptTooLongError
 from omnistage.stages.families import family_of, load_encoder, open_checkpoint, own_part
 from omnistage.stages.families.family import Modality
-from omnistage.stages.host.runner import Declaration, Input, Job, Runner, StageContext, Wait
+from omnistage.stages.host.deadlines import DeadlineScheduler, Playback
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.media import isolated
 from omnistage.stages.request.chunks import EncoderOutput, Medium
@@ -30,6 +31,7 @@ from omnistage.stages.weights.encoder_lora import EncoderLora
 from omnistage.stages.weights.peft import Adapter, AdapterCache
 
 _FEED_POLL_S = 0.005
+_HEAD_START = 16384  # embeddings by which a listener's media may overtake others, so that those never starve
 
 
 class _StageSettings(EncoderSettings, BackendSettings):
@@ -48,6 +50,7 @@ class _MediumState:
     key: bytes
     cache_salt: str
     adapter: Adapter
+    playback: Playback  # its job's
     outputs: list[EncoderOutput] = field(default_factory=list)
     pending: list[EncoderInput] = field(default_factory=list)
     finish_tags: list[float] = field(default_factory=list)  # of the pending pages; see `open`
@@ -97,6 +100,7 @@ class _EncoderRunner(Runner):
         self._cache = EncoderCache(cache_bytes, _size_of)
         self._tiles = TileEncoder(self.encoder) if self.encoder.tiled and context.device == "cpu" else None
         self._virtual_time = 0.0  # the embeddings that a job would have got by now with an even share
+        self._scheduler = DeadlineScheduler(context.gpu_claims)
         self._max_step_embeds = self.encoder.max_step_embeds
         # A job holds a slot while its feed runs, so most slots are kept for media that are ready.
         self._feeds = threading.Semaphore(max(1, context.max_batch // 4))
@@ -112,12 +116,13 @@ class _EncoderRunner(Runner):
     def prepare(self, job: Job) -> None:
         job.state = []
         tokens = 0
+        playback = Playback(job.meta.has_listener)
         adapter = self._adapters.get(job.meta.lora) if self._adapters and job.meta.lora else {}
         media = [(kind, *own) for kind in self.declaration.inputs for own in enumerate(job.value(kind, ()), 1)]
         for place, (kind, number, medium) in enumerate(media, 1):
             options = [value for name, value in vars(medium).items() if name not in ("data", "digest")]
             key = medium.digest + f"{kind}/{options}/{job.cache_salt}".encode()
-            state = _MediumState(medium, key, job.cache_salt, adapter)
+            state = _MediumState(medium, key, job.cache_salt, adapter, playback)
             state.outputs = self._cache.get(key) or []
             state.tokens = sum(len(output.ids) for output in state.outputs)
             if not state.outputs:
@@ -188,7 +193,7 @@ class _EncoderRunner(Runner):
         _, num_embeds = self._next_batch(self._queue(jobs))
         return num_embeds
 
-    def step(self, jobs: list[Job]) -> bool | Wait:
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer:
         jobs = [job for job in jobs if not job.ending]
         states: list[_MediumState] = [state for job in jobs for state in job.state]
         for state in states:
@@ -200,23 +205,30 @@ class _EncoderRunner(Runner):
                     state.outputs = cached
                     state.pending = []
                     state.feed = None
-        if len(jobs) == len(states) == 1 and self._may_go_ahead(states[0]):
+        work = {job: job.state[0].playback for job in jobs if any(state.pending for state in job.state)}
+        chosen = self._scheduler.choose(work)
+        if chosen and len(jobs) == len(states) == 1 and self._may_go_ahead(states[0]):
             [state] = states
             self._lora.use(state.adapter)
             state.ahead = self.encoder.launch(state.pending, [state.page_key(0)])
             jobs[0].emit("embeds", [self.encoder.finish(state.medium, state.ahead)])
             return True
-        queue = self._queue(jobs)
+        queue = self._queue(jobs) if chosen else []
         if queue:
             first, _ = queue[0]
             self._lora.use(first.adapter)
             num_embeds = self._encode_tile(self._tiles, first) if self._tiles else self._encode_batch(queue)
             self._virtual_time += num_embeds / len(jobs)
+        for job in chosen:
+            work[job].serve()
+        self._scheduler.release()
         for job in jobs:
             if all(state.is_done for state in job.state):
                 if not any(state.ahead for state in job.state):
                     job.emit("embeds", [state.outputs for state in job.state])
                 job.finish()
+        if work and not chosen:
+            return self._scheduler.defer()
         awaits_frames = not queue and any(state.feed for state in states)
         return Wait(time.monotonic() + _FEED_POLL_S) if awaits_frames else True
 
@@ -231,7 +243,7 @@ class _EncoderRunner(Runner):
         # The choices of one request bring the same media: all but the first wait, and find them in the cache.
         firsts = {state.key: state for job in reversed(jobs) for state in reversed(job.state) if not state.is_done}
         queue = [
-            (job.meta.priority, state.finish_tags[page], state, page)
+            (job.meta.priority, state.finish_tags[page] - _HEAD_START * job.meta.has_listener, state, page)
             for job in jobs
             for state in job.state
             if state.pending and firsts[state.key] is state

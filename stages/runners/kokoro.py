@@ -19,6 +19,7 @@ from omnistage.stages.request.chunks import SAMPLE_RATE
 from omnistage.stages.runners.piper import PiperVoice, espeak_ipa, fetch_voice
 from omnistage.stages.runners.sentence_talker import DECLARATION, SentenceTalker, Voice
 from omnistage.stages.speech.talking.kokoro import FRAME, STYLE_SIZE, KokoroModel
+from omnistage.stages.speech.talking.kokoro_graphs import GraphedKokoro
 from omnistage.stages.speech.talking.kokoro_phonemes import in_kokoro_symbols
 from omnistage.stages.speech.talking.kokoro_voices import ESPEAK_VOICES, NAME, is_kokoro_voice
 
@@ -71,7 +72,7 @@ def _voice_file(voice: str, folder: Path) -> Path:
 class KokoroVoice:
     times_words = True
 
-    def __init__(self, path: Path, model: KokoroModel, vocabulary: Mapping[str, int]) -> None:
+    def __init__(self, path: Path, model: KokoroModel | GraphedKokoro, vocabulary: Mapping[str, int]) -> None:
         self.espeak_voice = _espeak_voice(path)
         self._model = model
         self._vocabulary = vocabulary
@@ -101,7 +102,8 @@ class KokoroTalker(SentenceTalker):
     def __init__(self, context: StageContext) -> None:
         folder, paths = fetch_kokoro(context)
         dtype = torch.bfloat16 if may_take_bfloat16(context) else torch.float32
-        model = KokoroModel(folder / _WEIGHTS, context.device, dtype)
+        eager = KokoroModel(folder / _WEIGHTS, context.device, dtype)
+        model = GraphedKokoro(eager) if context.device == "cuda" else eager
         vocabulary = read_document(folder / "tokenizer.json")["model"]["vocab"]
         voices: dict[str, Voice] = {
             name: KokoroVoice(path, model, vocabulary) if path.suffix == ".bin" else PiperVoice(path, context.threads)

@@ -10,16 +10,16 @@ import torch
 
 from omnistage.stages.errors import ConfigError, InputError, PromptTooLongError, StageError
 from omnistage.stages.families import family_of
-from omnistage.stages.host.runner import Declaration, Input, Job, Runner, StageContext, Wait
+from omnistage.stages.host.deadlines import Playback
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.llm.sampling.seeds import hashed_seed, pick_seed
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.request.options import SamplingParams, TalkerSampling, parse_options
+from omnistage.stages.runners.engine_pacing import EnginePacer
 from omnistage.stages.speech.talking.engine import Speech, SpeechEngine
 from omnistage.stages.speech.talking.talker import CodecTalker, Talker, TalkerPrompt, TextToken
-
-_PREFILLS_PER_STEP = 9
 
 
 @dataclass(kw_only=True)
@@ -29,7 +29,13 @@ class SpeechState:
     sampling: TalkerSampling  # for the passage under way
     # The keys that the request set. Lengths that it set cover all passages together; a default length covers each.
     asked: Collection[str]
+    playback: Playback
     speech: Speech | None = None
+    earlier_frames: int = 0  # of the passages that have ended
+
+    @property
+    def num_frames(self) -> int:
+        return self.earlier_frames + (self.speech.num_sampled if self.speech else 0)
 
 
 @dataclass
@@ -57,35 +63,55 @@ def _load(context: StageContext, model_type: str | None = None) -> Talker:
 class SpeechRunner(Runner):
     """Runs a talker's speeches. A job's state is a `SpeechState`."""
 
-    _talker: CodecTalker
-    engine: SpeechEngine
-    _between_passages = False  # some job is, so the next step has work even with no new input
+    def __init__(self, talker: CodecTalker, context: StageContext) -> None:
+        self._talker = talker
+        self.engine = SpeechEngine(talker, context)
+        self._pacer = EnginePacer(context.gpu_claims, self.engine.steps)
 
     @abstractmethod
-    def _feed_text(self, job: Job) -> None:
-        """Begins the job's speech when it can, and gives it the text that has come."""
+    def _feed_text(self, job: Job) -> bool:
+        """Gives the job's speech the text that has come. With no speech, it tells whether one can begin."""
+
+    @abstractmethod
+    def _begin(self, job: Job) -> Speech:
+        """The next passage's speech."""
 
     @abstractmethod
     def _next_passage(self, job: Job, frames: int) -> bool:
         """Moves past the passage that has ended after so many frames. False if it is known to be the last."""
 
     @torch.inference_mode()
-    def step(self, jobs: list[Job]) -> bool | Wait:
-        # Only a few new speeches are prefilled in a step, or those that are playing would underrun.
-        num_prefills = 0
-        self._between_passages = False
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer:
+        work: dict[Job, Playback] = {}
         for job in jobs:
+            can_begin = self._feed_text(job)
+            if job.state.speech.has_work if job.state.speech else can_begin:
+                work[job] = job.state.playback
+        decodes = {job for job in work if job.state.speech and job.state.speech.num_sampled}
+        batch = self._begin_passages(self._pacer.next_batch(work, decodes))
+        passed_over = work.keys() - batch
+        active = (job.state.speech for job in jobs if job.state.speech and job not in passed_over)
+        stepped = self.engine.step(dict.fromkeys(active))
+        for job in batch:
+            job.state.playback.serve(job.state.num_frames * self._talker.frame_s)
+        return self._pacer.after_step(work, batch, stepped)
+
+    def _begin_passages(self, batch: list[Job]) -> list[Job]:
+        """Those that have a speech. Only as many begin as the step can prefill, since it waits for their prompts."""
+        room = self.engine.scheduler.max_step_tokens
+        for job in batch:
+            if not job.state.speech and room > 0:
+                job.state.speech = self._begin(job)
+                self._feed_text(job)
             if job.state.speech:
-                self._feed_text(job)
-            elif num_prefills < _PREFILLS_PER_STEP:
-                self._feed_text(job)
-                num_prefills += job.state.speech is not None
-        more = self.engine.step(dict.fromkeys(job.state.speech for job in jobs if job.state.speech))
-        return Wait(self.engine.steps.next_launch) if more or self._between_passages else False
+                room -= job.state.speech.length - job.state.speech.num_computed
+        return [job for job in batch if job.state.speech]
 
     def close(self, job: Job) -> None:
         if job.state.speech:
             self.engine.remove(job.state.speech)
+        if not self.engine.scheduler.sequences:
+            self._pacer.release()
         job.state = None  # its listener makes a cycle, which would keep its tensors until a collection
 
     def rehearse(self) -> bool:
@@ -121,11 +147,11 @@ class SpeechRunner(Runner):
         assert state.speech is not None
         self.engine.remove(state.speech)
         state.speech = None
+        state.earlier_frames += frames
         lengths = (key for key in ("min_audio_length", "max_audio_length") if key in state.asked)
         left = {key: max(0, getattr(state.sampling, key) - frames) for key in lengths}
         seed = None if state.sampling.seed is None else state.sampling.seed + 1
         state.sampling = state.sampling.model_copy(update=left | {"seed": seed})
-        self._between_passages = True
 
     def _start(self, job: Job, talker_prompt: TalkerPrompt) -> Speech:
         talker = self._talker
@@ -164,8 +190,7 @@ class _TalkerRunner(SpeechRunner):
 
     @torch.inference_mode()
     def __init__(self, context: StageContext) -> None:
-        self._talker = _load(context, self.model_type)
-        self.engine = SpeechEngine(self._talker, context)
+        super().__init__(_load(context, self.model_type), context)
         self.declaration = replace(self.declaration, voices=self._talker.voices)
 
     def open(self, job: Job) -> None:
@@ -173,26 +198,26 @@ class _TalkerRunner(SpeechRunner):
             if job.value(name):
                 raise InputError(f"{name} is given, but this talker cannot clone a voice")
         asked = job.value("sampling", {})
-        job.state = _Turn(sampling=parse_options(TalkerSampling, asked), asked=asked)
+        job.state = _Turn(
+            sampling=parse_options(TalkerSampling, asked), asked=asked, playback=Playback(job.meta.has_listener)
+        )
 
-    def _feed_text(self, job: Job) -> None:
+    def _feed_text(self, job: Job) -> bool:
         turn: _Turn = job.state
         if turn.speech and turn.speech.text_ended:
-            return
+            return False
         self._read(job)
         if not turn.speech:
-            if not self._has_passage(turn):
-                if turn.ended:
-                    job.finish()
-                return
-            turn.speech = self._begin(job, turn.text[turn.start])
-            turn.given = turn.start + 1
+            if turn.ended and not self._has_passage(turn):
+                job.finish()
+            return self._has_passage(turn)
         while turn.given < len(turn.text) and not self._is_full(turn):
             turn.speech.text.append(turn.text[turn.given])
             turn.given += 1
         if turn.ended or turn.given < len(turn.text):
             turn.speech.text.append(TextToken(self._talker.end_id))
             turn.speech.text_ended = True
+        return False
 
     def _next_passage(self, job: Job, frames: int) -> bool:
         turn: _Turn = job.state
@@ -224,8 +249,11 @@ class _TalkerRunner(SpeechRunner):
             turn.chunks_read += 1
         turn.ended = ids.ended and turn.chunks_read == len(ids.chunks)
 
-    def _begin(self, job: Job, first: TextToken) -> Speech:
+    def _begin(self, job: Job) -> Speech:
         talker = self._talker
+        turn: _Turn = job.state
+        first = turn.text[turn.start]
+        turn.given = turn.start + 1
         hidden = upload(job.value("hidden"), talker.model.device, talker.model.dtype)
         voice = job.value("voice", talker.voices[0])
         return self._start(job, talker.build_prompt(job.value("prompt_ids"), hidden, first, voice))

@@ -7,13 +7,14 @@ import torch
 from omnistage.stages.errors import PromptTooLongError
 from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE
 from omnistage.stages.families.qwen3_tts.talker import TtsTalker, VoicePrompt
+from omnistage.stages.host.deadlines import Playback
 from omnistage.stages.host.runner import Declaration, Input, Job, StageContext
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.prompts.speakable.passages import Passages
 from omnistage.stages.request.options import Style, TalkerSampling, parse_options
 from omnistage.stages.runners.talkers import SpeechRunner, SpeechState
-from omnistage.stages.speech.talking.engine import SpeechEngine
+from omnistage.stages.speech.talking.engine import Speech
 from omnistage.stages.speech.talking.talker import TextToken
 
 
@@ -54,8 +55,7 @@ class TtsTalkerRunner(SpeechRunner):
     @torch.inference_mode()
     def __init__(self, context: StageContext) -> None:
         talker = _load(context)
-        self._talker = talker
-        self.engine = SpeechEngine(talker, context)
+        super().__init__(talker, context)
         self._defaults = talker.default_sampling()
         self._most_chars = context.limits.max_speech_chars
         styles = self.declaration.style_fields + ("instructions",) * talker.takes_instructions
@@ -73,7 +73,9 @@ class TtsTalkerRunner(SpeechRunner):
             job.value("voice", self._talker.voices[0]), style, clone, self.engine.runner.max_length
         )
         sampling = parse_options(TalkerSampling, self._defaults | asked)
-        job.state = _Reading(voice_prompt, Passages(self._talker.encode), sampling=sampling, asked=asked)
+        playback = Playback(job.meta.has_listener)
+        passages = Passages(self._talker.encode)
+        job.state = _Reading(voice_prompt, passages, sampling=sampling, asked=asked, playback=playback)
         self._read(job)
 
     def _read(self, job: Job) -> None:
@@ -87,19 +89,23 @@ class TtsTalkerRunner(SpeechRunner):
             reading.read = reading.read + len(chunks)
             reading.ended = ended
 
-    def _feed_text(self, job: Job) -> None:
+    def _feed_text(self, job: Job) -> bool:
         reading: _Reading = job.state
         self._read(job)
         if reading.speech:
-            return
-        if reading.passages:
-            talker_prompt, later = self._talker.build_prompt(reading.voice_prompt, reading.passages.first())
-            reading.speech = self._start(job, talker_prompt)
-            reading.speech.text.extend(map(TextToken, later))
-            reading.speech.text_ended = True
-            reading.passages.drop_first()
-        elif reading.ended:
+            return False
+        if reading.ended and not reading.passages:
             job.finish()
+        return bool(reading.passages)
+
+    def _begin(self, job: Job) -> Speech:
+        reading: _Reading = job.state
+        talker_prompt, later = self._talker.build_prompt(reading.voice_prompt, reading.passages.first())
+        speech = self._start(job, talker_prompt)
+        speech.text.extend(map(TextToken, later))
+        speech.text_ended = True
+        reading.passages.drop_first()
+        return speech
 
     def _next_passage(self, job: Job, frames: int) -> bool:
         return bool(job.state.passages) or not job.state.ended

@@ -7,11 +7,11 @@ from omnistage.stages.export.program import Program, Range
 from omnistage.stages.host.runner import StageContext
 from omnistage.stages.kernels import DEFINITIONS
 from omnistage.stages.loading.checkpoint import Checkpoint
-from omnistage.stages.speech.talking.code2wav import CHUNK_FRAMES, STEP_FRAMES, Code2Wav
+from omnistage.stages.speech.talking.code2wav import STEP_FRAMES, Code2Wav
 from omnistage.stages.tensorrt.engine import BoundEngine
 from omnistage.stages.tensorrt.weights import NotedCheckpoint
 
-_MAX_FRAMES = CHUNK_FRAMES[-1]
+_MAX_FRAMES = 8  # a longer chunk is decoded in pieces
 _MAX_STREAMS = STEP_FRAMES // _MAX_FRAMES
 
 

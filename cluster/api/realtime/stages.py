@@ -172,7 +172,7 @@ class Stages:
         fields = query.fields()
         vetting = Vetting(self.limits)
         await self.lane.run(vetting.prepare, fields)
-        return self._start(fields, wanted or query.wanted(self.graph), vetting=vetting)
+        return self._start(fields, wanted or query.wanted(self.graph), vetting=vetting, has_listener=query.speak)
 
     async def count_tokens(self, items: Sequence[Item], settings: Settings) -> int:
         with await self.ask(await self.query(items, settings), [terminal(self.graph, "prompt_ids")]) as flow:
@@ -243,7 +243,12 @@ class Stages:
         audio.transcript = await self.transcribe(audio, options)
 
     def _start(
-        self, fields: Mapping[str, Any], wanted: Collection[str], priority: int = _LIVE, vetting: Vetting | None = None
+        self,
+        fields: Mapping[str, Any],
+        wanted: Collection[str],
+        priority: int = _LIVE,
+        vetting: Vetting | None = None,
+        has_listener: bool = False,
     ) -> Flow:
         part = self._call.part(next(self._numbers))
 
@@ -261,6 +266,7 @@ class Stages:
                 owner=self.caller.name,
                 cache_salt=self.caller.cache_salt,
                 lora=self._lora,
+                has_listener=has_listener,
             ),
             claim=self._slots,
             vetting=vetting,

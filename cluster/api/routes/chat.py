@@ -97,6 +97,7 @@ async def ask_chat(body: ChatRequest, exchange: Exchange, params: Sequence[str] 
                 sampling=body.sampling(choice),
                 llm=llm,
                 speak=audio is not None,
+                has_listener=audio is not None and bool(body.stream),
                 voice=audio.voice if audio else None,
                 priority=body.priority,
             )

@@ -99,7 +99,7 @@ async def create_speech(body: SpeechRequest, exchange: Current) -> Response:
     loader = MediaLoader(exchange.settings.allowed_media_hosts, exchange.limits, exchange.hold)
     reference = await body.reference(exchange.graph, loader)
     fields, ports = body.to_say(GivenText(body.input), reference, exchange.dispatcher)
-    flow = exchange.start(fields, [terminal(exchange.graph, "audio")], ports, body.priority)
+    flow = exchange.start(fields, [terminal(exchange.graph, "audio")], ports, body.priority, has_listener=True)
     writer = AsyncAudioWriter(body.response_format, body.speed)
 
     async def data() -> AsyncIterator[bytes]:

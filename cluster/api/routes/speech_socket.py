@@ -190,6 +190,7 @@ class _Session:
                 priority=self._caller.priority(config.priority),
                 owner=self._caller.name,
                 cache_salt=self._caller.cache_salt,
+                has_listener=True,
             ),
             claim=self._slots,
             on_end=self._call.records.append,

@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 def kernel_cases(device: torch.device) -> Iterator[Case]:
     inputs = _Inputs(device)
-    for group in (_elementwise, _attention, _products, _experts, _recurrent, _vocoder, _sampling):
+    for group in (_elementwise, _attention, _products, _experts, _recurrent, _predictor, _vocoder, _sampling):
         yield from group(inputs)
 
 
@@ -185,12 +185,41 @@ def _recurrent(inputs: _Inputs) -> Iterator[Case]:
     yield _call("selective_scan", "64 heads of 64", *scanned, runs, narrow=3)
 
 
+def _predictor(inputs: _Inputs) -> Iterator[Case]:
+    def normed(operands: list[Tensor], gated: bool, kernels: Kernels, dtype: torch.dtype) -> Tensor:
+        x, weight, norm_weight = (operand.to(dtype) for operand in operands)
+        return kernels.norm_linear(x, kernels.linear(weight), norm_weight, 1e-6, gated)
+
+    def added(operands: list[Tensor], kernels: Kernels, dtype: torch.dtype) -> Tensor:
+        x, weight, residual = (operand.to(dtype, copy=True) for operand in operands)
+        return kernels.add_linear(x, kernels.linear(weight), residual)
+
+    floats = inputs.floats
+    for rows in (1, 4):
+        for gated in (False, True):
+            operands = [floats(rows, 1024), floats(6144, 1024, scale=0.03), floats(1024)]
+            yield Case("norm_linear", f"{rows} rows{', gated' * gated}", partial(normed, operands, gated))
+        operands = [floats(rows, 3072), floats(1024, 3072, scale=0.02), floats(rows, 1024)]
+        yield Case("add_linear", f"{rows} rows", partial(added, operands))
+    angles = floats(64)
+    attended = floats(3, 4096), floats(2, 4, 16, 8, 128), floats(2, 128), angles.cos(), angles.sin()
+    yield _call("attend_frame", "16 heads on 8 of 128", *attended, 1e-6, 11, narrow=3)
+
+
 def _vocoder(inputs: _Inputs) -> Iterator[Case]:
+    def add_to_itself(operands: tuple[Tensor, ...], kernels: Kernels, dtype: torch.dtype) -> Tensor:
+        x, weight, bias = (operand.to(dtype) for operand in operands)
+        return kernels.convolve(x, weight, bias, 1, residual=x)
+
     floats = inputs.floats
     yield _call("snake", "192 channels", floats(2, 50, 192), floats(192), floats(192), inputs.ints(7, 0).long())
     for steps, channels in (40, 768), (40, 96), (6000, 192), (11000, 96):
         operands = floats(1, steps, channels), floats(channels, 7, channels, scale=0.02), floats(channels)
         yield _call("convolve", f"{channels} channels, {steps} steps", *operands, 3, narrow=3)
+        snake = floats(channels), floats(channels)
+        yield _call("convolve", f"{channels} channels, {steps} steps, snake", *operands, 1, snake, narrow=3)
+        operands = floats(1, steps, channels), floats(channels, 1, channels, scale=0.05), floats(channels)
+        yield Case("convolve", f"{channels} channels, {steps} steps, residual", partial(add_to_itself, operands))
 
 
 def _sampling(inputs: _Inputs) -> Iterator[Case]:

@@ -51,6 +51,7 @@ class TtsTalker(CodecTalker):
     temperature = 0.9
     top_k = 50
     top_p = 1.0
+    frame_s = 0.08
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

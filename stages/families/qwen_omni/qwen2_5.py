@@ -35,13 +35,20 @@ def layout(checkpoint: Checkpoint) -> Layout:
     weights = checkpoint.weights.under("thinker.")
     model_config = llama_config(thinker.text_config, qkv_bias=True, axes=sectioned_axes(thinker.text_config))
     lm_head = lm_head_of(weights, thinker)
-    return Layout(model_config, weights.under("model."), lm_head, talker_layer=model_config.num_layers)
+    return Layout(
+        model_config,
+        weights.under("model."),
+        lm_head,
+        talker_layer=model_config.num_layers,
+        talker_frame_s=Qwen25OmniTalker.frame_s,
+    )
 
 
 class Qwen25OmniTalker(Talker):
     temperature = 0.9
     top_k = 40
     top_p = 0.8
+    frame_s = 0.02
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         talker = checkpoint.config.talker_config

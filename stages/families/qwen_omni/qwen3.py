@@ -37,7 +37,12 @@ def layout(checkpoint: Checkpoint) -> Layout:
     lm_head = lm_head_of(weights, thinker)
     deepstack_layers = len(thinker.vision_config.deepstack_visual_indexes)
     return Layout(
-        model_config, weights.under("model."), lm_head, talker_layer=talker_layer, deepstack_layers=deepstack_layers
+        model_config,
+        weights.under("model."),
+        lm_head,
+        talker_layer=talker_layer,
+        talker_frame_s=Qwen3OmniTalker.frame_s,
+        deepstack_layers=deepstack_layers,
     )
 
 
@@ -45,6 +50,7 @@ class Qwen3OmniTalker(Talker):
     temperature = 0.9
     top_k = 50
     top_p = 1.0
+    frame_s = 0.08
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config

@@ -59,7 +59,7 @@ class EngineCore(ABC, Generic[S, Record]):
             token_ids = self.runner.sample(self._constraints(step))
         record = self._record(step, token_ids)
         # A wait that spins ends a little sooner, which is worth a core only to a lone request.
-        self.steps.push(record, token_ids, step.num_tokens, sleeps=len(self.scheduler.sequences) > 1)
+        self.steps.push(record, token_ids, sleeps=len(self.scheduler.sequences) > 1)
         self._count_samples(step)  # last, so that a step that raised has sampled nothing
 
     def _schedule(self, active: Collection[S]) -> SchedulerOutput[S]:

@@ -67,6 +67,10 @@ class Sequence:
         return self.num_sampled
 
     @property
+    def has_work(self) -> bool:
+        return self.num_computed < self.length and not self.closed
+
+    @property
     def reusable(self) -> int:
         """A prefix hit must end here, at the first token whose output is wanted."""
         return self.length - 1

@@ -1,6 +1,5 @@
 """Asynchronous scheduling: steps that have been launched, and whose tokens the host has not read yet."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,7 +7,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from omnistage.stages.llm.engine.launch_timer import LaunchTimer
 from omnistage.stages.llm.transfers import copy_event, to_host
 
 Record = TypeVar("Record")
@@ -18,7 +16,6 @@ class PendingOutput(NamedTuple, Generic[Record]):
     record: Record  # says whose the rows are
     rows: Tensor  # on the host, once the event has passed
     event: torch.cuda.Event | None
-    num_tokens: int
 
 
 class StepQueue(Generic[Record]):
@@ -26,28 +23,26 @@ class StepQueue(Generic[Record]):
 
     def __init__(self, commit: Callable[[Record, list[Any]], None], device: torch.device) -> None:
         self.depth = 2 if device.type == "cuda" else 1  # steps in flight, just after a launch
-        self.next_launch = 0.0  # by `time.monotonic`: no step need be launched before
         self._commit = commit
         self._is_gpu = device.type == "cuda"
         self._pending = deque[PendingOutput[Record]]()
-        self._timer = LaunchTimer()
 
     def __len__(self) -> int:
         return len(self._pending)
 
-    def push(self, record: Record, rows: Tensor, num_tokens: int = 0, sleeps: bool = False) -> None:
+    def push(self, record: Record, rows: Tensor, sleeps: bool = False) -> None:
         """Starts the copy to the host. It is whole together with every copy that was started before it."""
         on_host = to_host(rows) if self._is_gpu else rows.clone()
-        self._pending.append(PendingOutput(record, on_host, copy_event(sleeps) if self._is_gpu else None, num_tokens))
+        self._pending.append(PendingOutput(record, on_host, copy_event(sleeps) if self._is_gpu else None))
 
     def commit_due(self, launched: bool, extra_depth: int = 0) -> None:
         """Commits the steps that have ended, and waits until there is room. With none launched, it waits for one."""
         kept = self.depth + extra_depth - 1 if launched else len(self._pending) - 1
-        follows_another = launched and len(self._pending) > 1
         while self._pending and (len(self._pending) > kept or self._has_ended(self._pending[0])):
             self._commit_oldest()
-        num_tokens = self._pending[-1].num_tokens if self._pending and follows_another else 0
-        self.next_launch = self._timer.next_launch(num_tokens, time.monotonic())
+
+    def have_ended(self) -> bool:
+        return not self._pending or self._pending[-1].event is None or self._has_ended(self._pending[-1])
 
     def drain(self) -> None:
         while self._pending:
@@ -56,9 +51,7 @@ class StepQueue(Generic[Record]):
     def _commit_oldest(self) -> None:
         oldest = self._pending[0]
         if oldest.event:
-            waited_from = time.monotonic()
             oldest.event.synchronize()
-            self._timer.note_finish(oldest.num_tokens, waited_from, time.monotonic())
         self._pending.popleft()
         self._commit(oldest.record, oldest.rows.tolist())
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.kernels import Kernels
+from omnistage.stages.kernels.convolution import Snake
 from omnistage.stages.weights.reader import Weights
 
-CHUNK_FRAMES = (2, 4, 8)  # two frames are the fewest that give 80 ms of audio
+CHUNK_FRAMES = (1, 2, 4, 8, 16)
 STEP_FRAMES = 128  # a larger step is no faster, and delays a first chunk that comes meanwhile
 
 Activate = Callable[..., Tensor]  # of an input, and perhaps its `history`
@@ -47,9 +48,14 @@ class LayerBuilder:
 
     def snake(self, weights: Weights, channels: int) -> Callable[[Tensor], Activate]:
         """The result takes each stream's count of silent steps, and returns the activation."""
-        frequency = weights.read("alpha", (channels,)).float().exp()
-        gain = 1 / (weights.read("beta", (channels,)).float().exp() + 1e-9)
+        frequency, gain = _read_snake(weights, channels)
         return lambda silent: partial(self.kernels.snake, frequency=frequency, gain=gain, silent=silent)
+
+
+def _read_snake(weights: Weights, channels: int) -> Snake:
+    frequency = weights.read("alpha", (channels,)).float().exp()
+    gain = 1 / (weights.read("beta", (channels,)).float().exp() + 1e-9)
+    return frequency, gain
 
 
 def _after_history(x: Tensor, state: Tensor, part: slice, activate: Activate | None = None) -> Tensor:
@@ -68,11 +74,18 @@ class _Convolution:
         self._kernels = builder.kernels
         self._history = builder.history((weight.shape[1] - 1) * dilation, weight.shape[2])
 
-    def __call__(self, x: Tensor, state: Tensor, activate: Activate | None = None) -> Tensor:
-        if self._weight.shape[1] == 1:
-            return F.linear(activate(x) if activate else x, self._weight[:, 0], self._bias)
-        recent = _after_history(x, state, self._history, activate)
-        return self._kernels.convolve(recent, self._weight, self._bias, self._dilation)
+    def __call__(
+        self,
+        x: Tensor,
+        state: Tensor,
+        activate: Activate | None = None,
+        snake: Snake | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`activate` comes before it. `snake` and `residual` come after, in the same kernel."""
+        if self._weight.shape[1] > 1:
+            x = _after_history(x, state, self._history, activate)
+        return self._kernels.convolve(x, self._weight, self._bias, self._dilation, snake, residual)
 
 
 def _head_dim(config: Any) -> int:
@@ -158,7 +171,7 @@ class _Block:
                 (
                     builder.snake(unit.under("act1."), self._width),
                     builder.causal(unit.under("conv1."), (*square, 7), dilation),
-                    builder.snake(unit.under("act2."), self._width),
+                    _read_snake(unit.under("act2."), self._width),
                     builder.causal(unit.under("conv2."), (*square, 1)),
                 )
             )
@@ -166,7 +179,8 @@ class _Block:
     def __call__(self, x: Tensor, state: Tensor, silent: Tensor) -> Tensor:
         x = self._upsample(x, state, self._snake(torch.zeros_like(silent))).reshape(x.shape[0], -1, self._width)
         for first_snake, wide, second_snake, pointwise in self._units:
-            x = x + pointwise(wide(x, state, first_snake(silent)), state, second_snake(silent))
+            # The second snake zeroes no silent steps: no later step reads them through the pointwise convolution.
+            x = pointwise(wide(x, state, first_snake(silent), second_snake), state, residual=x)
         return x
 
 

@@ -46,6 +46,15 @@ class Speech(Sequence):
     def num_committed(self) -> int:
         return len(self.frames)
 
+    @property
+    def has_work(self) -> bool:
+        return super().has_work or self.can_read_text
+
+    @property
+    def can_read_text(self) -> bool:
+        has_frame = self.num_sampled > len(self.text_read)
+        return has_frame and bool(self.text or self.text_ended)
+
     def embeds_in(self, start: int, stop: int) -> list[tuple[np.ndarray, Tensor]]:
         embeds = self._prompt.embeds[start:stop]
         if stop > self.prompt_length:  # it was pre-empted
@@ -111,8 +120,7 @@ class SpeechEngine(EngineCore[Speech, list[Speech]]):
 
     def _schedule(self, active: Collection[Speech]) -> SchedulerOutput[Speech]:
         for speech in active:
-            has_frame = speech.num_sampled > len(speech.text_read)
-            if has_frame and (speech.text or speech.text_ended) and speech.length < self.runner.max_length:
+            if speech.can_read_text and speech.length < self.runner.max_length:
                 speech.text_read.append(speech.text.popleft() if speech.text else self._padding)
                 speech.length += 1
         return super()._schedule(active)

@@ -76,7 +76,7 @@ def _channels_last_convolution(attributes: Mapping[str, Any], weight: Tensor, bi
 
 
 def _bidirectional_lstm(inputs: Tensor, recurrent: Tensor, biases: Tensor) -> Function:
-    """Each tensor is [direction, gates * hidden, ...]. It maps [length, features] to [length, 2 * hidden]."""
+    """Each tensor is [direction, gates * hidden, ...]. It maps [length, ..., features] to [length, ..., 2 * hidden]."""
     lstm = nn.LSTM(inputs.shape[2], recurrent.shape[2], bidirectional=True, device=inputs.device)
     input_biases, recurrent_biases = biases.chunk(2, 1)
     stored = {"weight_ih": inputs, "weight_hh": recurrent, "bias_ih": input_biases, "bias_hh": recurrent_biases}

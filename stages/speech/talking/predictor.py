@@ -1,31 +1,55 @@
-"""The code predictor of Qwen3-Omni and Qwen3-TTS: a small decoder that gives the rest of a frame, one code a pass."""
+"""The code predictor of Qwen3-Omni and Qwen3-TTS: a small decoder that gives the rest of a frame, one code a pass.
+
+A frame takes 75 of its layers in a row, so their launches cost more than their work. That is why it has layers of
+its own, with fewer kernels than the LLM's.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from omnistage.stages.kernels import Kernels
-from omnistage.stages.kernels.attention import BLOCK_SIZE, AttentionMetadata
 from omnistage.stages.kernels.slots import SamplingTensors, aligned
-from omnistage.stages.llm.config import llama_config
-from omnistage.stages.llm.layers.decoder import Decoder
+from omnistage.stages.llm.config import ModelConfig, llama_config
+from omnistage.stages.llm.layers.attention import RotaryEmbedding
 from omnistage.stages.llm.layers.shard import Shard
 from omnistage.stages.llm.tensor_parallel import TensorParallelGroup
-from omnistage.stages.weights.matrix import MatrixSlice
-from omnistage.stages.weights.quantised import read_matrix
+from omnistage.stages.weights.matrix import OutputSlice
 from omnistage.stages.weights.reader import Weights
 
 
-class _PassInputs(NamedTuple):
-    """Of one pass over the largest batch. Each tensor's first axis is the tokens, frame by frame."""
+class _Layer:
+    def __init__(self, config: ModelConfig, shard: Shard, max_batch: int, num_codes: int) -> None:
+        self._kernels = shard.kernels
+        self._eps = config.eps
+        hidden_size = config.hidden_size
+        dim = config.head_dim
+        attention = shard.under("self_attn.")
+        heads = {"q_proj": config.num_heads, "k_proj": config.num_kv_heads, "v_proj": config.num_kv_heads}
+        qkv = [OutputSlice(name, count * dim) for name, count in heads.items()]
+        self._input_norm = shard.norm_weight("input_layernorm", hidden_size)
+        self._qkv = attention.linear(qkv, hidden_size, bias=config.qkv_bias)
+        self._qk_norms = torch.stack([attention.norm_weight(name, dim) for name in ("q_norm", "k_norm")])
+        self._out = attention.linear([OutputSlice("o_proj", hidden_size)], config.num_heads * dim, bias=config.out_bias)
+        mlp = shard.under("mlp.")
+        gate_up = [OutputSlice(name, config.intermediate_size) for name in ("gate_proj", "up_proj")]
+        self._mlp_norm = shard.norm_weight("post_attention_layernorm", hidden_size)
+        self._gate_up = mlp.linear(gate_up, hidden_size)
+        self._down = mlp.linear([OutputSlice("down_proj", hidden_size)], config.intermediate_size)
+        self._cache = self._input_norm.new_empty(2, max_batch, num_codes, config.num_kv_heads, dim)
 
-    slot_mapping: Tensor
-    seq_lens: Tensor
-    table_starts: Tensor
-    cos: Tensor
-    sin: Tensor
+    def __call__(self, x: Tensor, positions: range, cos: Tensor, sin: Tensor) -> None:
+        """Updates `x`, which is [positions * frames, hidden]. `cos` and `sin` are [codes, dim / 2]."""
+        kernels = self._kernels
+        qkv = kernels.norm_linear(x, self._qkv, self._input_norm, self._eps)
+        outputs = [
+            kernels.attend_frame(own, self._cache, self._qk_norms, cos[position], sin[position], self._eps, position)
+            for position, own in zip(positions, qkv.chunk(len(positions)))
+        ]
+        kernels.add_linear(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._out, x)
+        kernels.add_linear(kernels.norm_linear(x, self._gate_up, self._mlp_norm, self._eps, True), self._down, x)
 
 
 class CodePredictor:
@@ -40,24 +64,24 @@ class CodePredictor:
         passes = range(hf_config.num_code_groups - 1)
         self.num_codes = hf_config.num_code_groups
         self._kernels = kernels
-        self._device = weights.device
-        self._decoder = Decoder(config, Shard(weights.under("model."), kernels, TensorParallelGroup()))
+        self._eps = config.eps
+        shard = Shard(weights, kernels, TensorParallelGroup())
+        layers = (shard.under(f"model.layers.{index}.") for index in range(config.num_layers))
+        self._layers = [_Layer(config, layer, max_batch, self.num_codes) for layer in layers]
+        self._norm = shard.norm_weight("model.norm", config.hidden_size)
+        heads = (OutputSlice(f"lm_head.{index}", config.vocab_size) for index in passes)
+        self._lm_heads = [shard.linear([head], config.hidden_size) for head in heads]
         tables = [weights.read(f"model.codec_embedding.{i}.weight", (config.vocab_size, width)) for i in passes]
         self._embeddings = torch.stack(tables)  # [passes, vocabulary, width]
-        self._passes = torch.arange(len(passes), dtype=torch.int32, device=self._device)
+        self._passes = torch.arange(len(passes), dtype=torch.int32, device=weights.device)
+        positions = torch.arange(self.num_codes, device=weights.device).float().expand(3, -1)
+        self._cos_sin = RotaryEmbedding(config, weights.device)(positions)
         self._narrow: Callable[[Tensor], Tensor] = lambda x: x
         if width != config.hidden_size:
             own = weights.under("small_to_mtp_projection.")
             self._narrow = kernels.linear(
                 own.read("weight", (config.hidden_size, width)), own.read("bias", (config.hidden_size,))
             )
-        cuts = [MatrixSlice(f"lm_head.{i}.weight", (config.vocab_size, config.hidden_size)) for i in passes]
-        self._lm_heads = [read_matrix(weights, cut).product(kernels) for cut in cuts]
-        self._blocks = -(-self.num_codes // BLOCK_SIZE)  # for each frame
-        self._cache = self._decoder.new_cache(max_batch * self._blocks * BLOCK_SIZE)
-        self._block_tables = torch.arange(max_batch * self._blocks, dtype=torch.int32, device=self._device)
-        # The first pass takes the talker's hidden state and the first code together.
-        self._layouts = [self._lay_out(max_batch, [index + 1] if index else [0, 1]) for index in passes]
 
     def predict(
         self,
@@ -69,32 +93,21 @@ class CodePredictor:
     ) -> Tensor:
         """The frames' other codes, [frames, codes - 1]."""
         count = len(hidden)
-        x = torch.stack([hidden, first_embeds], 1).flatten(0, 1)
         # The width keeps each pass's row aligned, so that one compiled kernel serves them all.
         pass_counters = counters.new_empty(len(self._passes), aligned(count))[:, :count]
         torch.add(self._passes[:, None], counters, alpha=self.num_codes, out=pass_counters)
-        codes = []
-        for index, layout in enumerate(self._layouts):
-            num_tokens = len(x)
-            each = num_tokens // count
-            slot_mapping, seq_lens, table_starts, cos, sin = (part[:num_tokens] for part in layout)
-            tables = self._block_tables
-            attention = AttentionMetadata(
-                slot_mapping, seq_lens, table_starts, tables, [each] * count, num_tokens, tables[:0]
-            )
-            hidden_states = self._decoder.forward(self._narrow(x), (cos, sin), attention, self._cache)
-            logits = self._lm_heads[index](self._decoder.final_norm(hidden_states[each - 1 :: each]))
+        codes: list[Tensor] = []
+        for index, lm_head in enumerate(self._lm_heads):
+            # The first pass takes the talker's hidden state and the first code together.
+            positions = range(index + 1 if index else 0, index + 2)
+            # For few rows, indexing is quicker than F.embedding.
+            x = self._narrow(self._embeddings[index - 1][codes[-1]] if index else torch.cat([hidden, first_embeds]))
+            for layer in self._layers:
+                layer(x, positions, *self._cos_sin)
+            logits = self._kernels.norm_linear(x[-count:], lm_head, self._norm, self._eps)
             codes.append(self._kernels.sample(logits, params, slots, pass_counters[index]))
-            if len(codes) < len(self._layouts):
-                x = self._embeddings[index][codes[-1]]  # for few rows, F.embedding is a slow kernel
         return torch.stack(codes, 1)
 
     def embed(self, codes: Tensor, first_embeds: Tensor) -> Tensor:
         """The sum of a frame's embeddings. `codes` is [frames, codes - 1]."""
         return torch.cat([first_embeds[:, None], self._embeddings[self._passes, codes]], 1).sum(1)
-
-    def _lay_out(self, frames: int, positions: list[int]) -> _PassInputs:
-        position = torch.tensor(positions, dtype=torch.int32, device=self._device).repeat(frames)
-        starts = self._block_tables[:: self._blocks].repeat_interleave(len(positions))
-        cos_sin = self._decoder.cos_sin(position.float().expand(3, -1))
-        return _PassInputs(starts * BLOCK_SIZE + position, position + 1, starts, *cos_sin)

@@ -57,6 +57,7 @@ class CodecTalker(ABC):
     temperature: ClassVar[float]
     top_k: ClassVar[int]
     top_p: ClassVar[float]
+    frame_s: ClassVar[float]
 
     model: Model
     predictor: CodePredictor | None = None

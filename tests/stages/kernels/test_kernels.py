@@ -266,6 +266,43 @@ def test_convolve(dtype, outputs, dilation):
         assert_agrees(lambda k, t: k.convolve(x.to(t), weight.to(t), bias.to(t), dilation), dtype)
 
 
+@dtypes
+@pytest.mark.parametrize("taps", [1, 3])
+def test_convolve_with_a_snake_and_a_residual(dtype, taps):
+    x, weight, bias = random(2, 45, 36), random(40, taps, 36, scale=0.1), random(40)
+    snake, residual = (random(40), random(40)), random(2, 46 - taps, 40)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_agrees(lambda k, t: k.convolve(x.to(t), weight.to(t), bias.to(t), 1, snake, residual.to(t)), dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(("rows", "has_bias"), [(1, False), (1, True), (3, False)])
+def test_a_linear_layer_with_its_norm_activation_or_residual(dtype, rows, has_bias):
+    x, weight, bias, gain, residual = random(rows, 72), random(50, 72), random(50), random(72), random(rows, 50)
+
+    def linear(kernels, t):
+        return kernels.linear(weight.to(t), bias.to(t) if has_bias else None)
+
+    assert_agrees(lambda k, t: k.norm_linear(x.to(t), linear(k, t), gain.to(t), 1e-6), dtype)
+    assert_agrees(lambda k, t: k.norm_linear(x.to(t), linear(k, t), gain.to(t), 1e-6, gated=True), dtype)
+    assert_agrees(lambda k, t: k.add_linear(x.to(t), linear(k, t), residual.to(t, copy=True)), dtype)
+
+
+@dtypes
+def test_attention_within_a_frame_reads_no_code_that_is_not_written_yet(dtype):
+    qkv, norms, angles = random(5, 3, (6 + 2 * 2) * 24), random(2, 24), random(5, 12)
+
+    def attend(kernels, t):
+        cache = torch.full((2, 4, 5, 2, 24), torch.nan, dtype=t, device=DEVICE)
+        outputs = [
+            kernels.attend_frame(own.to(t), cache, norms.to(t), angles[at].cos(), angles[at].sin(), 1e-6, at)
+            for at, own in enumerate(qkv)
+        ]
+        return torch.cat(outputs)
+
+    assert_agrees(attend, dtype)
+
+
 def check_experts(dtype, tokens, experts, hidden, inner, routing, activation="silu", token_mask=None):
     x, scores, down = random(tokens, hidden), random(tokens, experts), random(experts, hidden, inner, scale=0.1)
     up = random(experts, inner if activation == "relu2" else 2 * inner, hidden, scale=hidden**-0.5)

@@ -7,16 +7,19 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from rapidfuzz.distance import Levenshtein
 
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.host.runner import StageContext
 from omnistage.stages.request.chunks import SAMPLE_RATE, GivenText, Medium, Text
 from omnistage.stages.runners.kokoro import KokoroTalker, fetch_kokoro
-from omnistage.stages.speech.talking.kokoro import KokoroModel
+from omnistage.stages.speech.talking.kokoro import FRAME, KokoroModel
+from omnistage.stages.speech.talking.padding import Extent, PaddedExtent
 from support.files import recorded
 from support.harness import Chunks, run_one
 from support.media import listener, spoken
+from support.models import relative_error
 from support.sounds import STORY, words
 from support.voices import kokoro, kokoro_folder, said_by, spoken_by
 
@@ -42,9 +45,38 @@ def test_it_equals_the_onnx_export_but_for_the_noise_that_the_export_leaves_out(
     inputs = {"input_ids": ids[None].numpy(), "style": style[None].numpy(), "speed": np.float32([1.2])}
     [expected], excitation = onnxruntime.InferenceSession(exported.SerializeToString()).run(None, inputs)
     with torch.inference_mode():
-        prosody = voice._model.prosody(ids, style[128:], 1.2)
-        ours = voice._model.decode(ids, prosody, torch.tensor(excitation), style[:128])
+        model = voice._model
+        encoded = model.encode(ids, style, 1.2, Extent(len(ids)))
+        frames = Extent(int(encoded.durations.sum()))
+        prosody = model.prosody(encoded, style[128:], frames)
+        ours = model.waveform(model.decode(prosody, torch.tensor(excitation), style[:128], frames))
     np.testing.assert_allclose(ours, expected, atol=1e-3)
+
+
+@torch.inference_mode()
+def test_padding_changes_nothing():
+    voice = kokoro()._voices["af_heart"]
+    model = voice._model
+    ids = torch.tensor([0, *map(voice._vocabulary.get, voice.phonemize("Tom paid for the tea.")), 0])
+    style = voice._styles[len(ids) - 3]
+    encoded = model.encode(ids, style, 1, Extent(len(ids)))
+    padded = model.encode(
+        torch.cat([ids, torch.arange(9)]), style, 1, PaddedExtent(len(ids) + 9, torch.tensor(len(ids)))
+    )
+    assert padded.durations.tolist() == encoded.durations.tolist() + [0] * 9
+    length = encoded.durations.sum()
+    frames, more = Extent(int(length)), PaddedExtent(int(length) + 7, length)
+    prosody, longer = model.prosody(encoded, style[128:], frames), model.prosody(padded, style[128:], more)
+    for expected, found in zip(prosody, longer):
+        assert relative_error(found[..., : expected.shape[-1]], expected) < 1e-4
+    # A phase jumps by a whole turn at the least change of the pitch, so both get the same from here on.
+    noise = model.noise(more.size)
+    excitation = model.excitation(prosody.pitch, noise[..., : frames.size * FRAME], frames)
+    found = model.excitation(F.pad(prosody.pitch, (0, 14)), noise, more)
+    assert relative_error(found[:, :11], F.pad(excitation, (0, 7 * 120))[:, :11]) < 1e-4
+    spectrum = model.decode(prosody, excitation, style[:128], frames)
+    found = model.decode(longer, F.pad(excitation, (0, 7 * 120)), style[:128], more)
+    assert relative_error(torch.view_as_real(found), torch.view_as_real(F.pad(spectrum, (0, 7 * 120)))) < 1e-3
 
 
 def test_bfloat16_changes_no_duration_and_leaves_the_sound_alone():
@@ -57,8 +89,10 @@ def test_bfloat16_changes_no_duration_and_leaves_the_sound_alone():
     assert torch.equal(own, durations) and 35 < decibels < torch.inf
 
 
-def test_whisper_hears_it_back_and_at_the_times_that_it_gives():
-    talker = KokoroTalker(replace(context("af_heart", "am_michael", "bf_emma"), auto_dtype=True))  # as it is served
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_whisper_hears_it_back_and_at_the_times_that_it_gives(device):
+    as_served = replace(context("af_heart", "am_michael", "bf_emma"), auto_dtype=True, device=device)
+    talker = KokoroTalker(as_served)
     errors, count, gaps = 0, 0, []
     for voice, lines in (("af_heart", STORY[:5]), ("am_michael", STORY[:5]), ("bf_emma", STORY[5:])):
         replies = (run_one(talker, {"text": GivenText(line), "voice": voice}, ["audio"]) for line in lines)
