@@ -45,3 +45,10 @@ def multiply_halves(x: Tensor, packed: Any) -> Tensor:
 def multiply_fp8(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` of FP8 operands, in bfloat16. The scales are [rows, 1] and [1, outputs]."""
     return torch._scaled_mm(x, weight.T, x_scales, weight_scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def cudnn_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """With no mask, of [tokens, heads, dim]. The public function does not give the log-sum-exp, [heads, tokens]."""
+    batch = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+    out, lses, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*batch, None, True, scale=scale)
+    return out[0].transpose(0, 1).contiguous(), lses.view(queries.shape[1], -1)

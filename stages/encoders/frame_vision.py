@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from omnistage.stages.encoders.qwen_vision import QwenVision
+from omnistage.stages.encoders.resizing import pixel_bytes
 from omnistage.stages.encoders.vision import LOW_DETAIL_PIXELS
 from omnistage.stages.media.video import Clip
 
@@ -19,4 +20,4 @@ class FrameVision(QwenVision):
         steps = -(-len(clip.times) // merged)
         most = min(most, self._max_item_pixels, clip.max_embeds * self._merged_patch_size**2 // steps)
         most = min(most, LOW_DETAIL_PIXELS) if low_detail else most
-        return (self._resized(self._bytes(frame), min(least, most), most) for frame in clip.frames)
+        return (self._resized(pixel_bytes(frame, self.device), min(least, most), most) for frame in clip.frames)

@@ -17,7 +17,7 @@ from omnistage.stages.encoders.base import EncoderInput, Export
 from omnistage.stages.encoders.exports import by_patch, by_window
 from omnistage.stages.encoders.patch_layout import in_window_order, packed, stretching_of
 from omnistage.stages.encoders.qwen_windowed_vit import WindowedViT
-from omnistage.stages.encoders.resizing import RADII, resize_exactly
+from omnistage.stages.encoders.resizing import MAX_PINNED_PIXELS, RADII, pixel_bytes, resize_exactly
 from omnistage.stages.encoders.vision import LOW_DETAIL_PIXELS, VisionEncoder
 from omnistage.stages.errors import ConfigError, InputError
 from omnistage.stages.llm.transfers import upload
@@ -26,7 +26,6 @@ from omnistage.stages.media.video import Clip
 from omnistage.stages.request.processor_options import SIZE_KEYS
 from omnistage.stages.weights.reader import Weights
 
-_MAX_PINNED_PIXELS = 2**22  # an A4 page at 200 dpi; PyTorch never gives pinned memory back
 _MAX_SHRINKING = 4  # an image with more than so many times its final pixels would be too large to keep waiting
 
 
@@ -95,11 +94,11 @@ class QwenVision(VisionEncoder):
         most = min(self._max_item_pixels, self._bounds.get("longest_edge", self._max_item_pixels))
         most = min(most, LOW_DETAIL_PIXELS * self.frames_counted) if low_detail else most
         least, _ = self._pixel_range(self._processor.size, self.frames_counted)
-        pixels = self._bytes(image)
+        pixels = pixel_bytes(image, self.device)
         bounds = (min(most, least), most)
         if self.resizes_on_device and self._processor.resample in RADII:
             outline = self._resized(pixels[:0], *bounds)  # an empty tensor with the target size
-            if pixels[0].numel() <= min(_MAX_SHRINKING * outline.shape[1:].numel(), 4 * _MAX_PINNED_PIXELS):
+            if pixels[0].numel() <= min(_MAX_SHRINKING * outline.shape[1:].numel(), 4 * MAX_PINNED_PIXELS):
                 return replace(self._prepared(outline), inputs={"pixels": pixels, "outline": outline})
         return self._prepared(self._resized(pixels, *bounds))
 
@@ -169,14 +168,6 @@ class QwenVision(VisionEncoder):
             pixels, size, self._processor.resample, self._merged_patch_size, temporal_factor=self.frames_counted
         )
 
-    def _bytes(self, image: Image.Image) -> Tensor:
-        """As [1, 4, height, width], with Pillow's spare byte in each pixel: dropping it takes longer than the copy."""
-        pinned = self.device.type == "cuda" and image.width * image.height <= _MAX_PINNED_PIXELS
-        pixels = torch.empty(image.height, image.width, 4, dtype=torch.uint8, pin_memory=pinned)
-        view = Image.frombuffer("RGBX", image.size, pixels.numpy(), "raw", "RGBX", 0, 1)
-        view.im.paste(image.im, (0, 0, *image.size))  # `view.paste` would write to a copy
-        return pixels.permute(2, 0, 1)[None]
-
     def _prepared(self, pixels: Tensor) -> EncoderInput:
         height, width = (side // self._merged_patch_size for side in pixels.shape[-2:])
         positions = np.indices((1, height, width)).reshape(3, -1)
@@ -214,7 +205,8 @@ class QwenVideo(QwenVision):
         first = next(clip.frames)
         size = self._frame_size(first, len(clip.times) + -len(clip.times) % length, clip.max_embeds, low_detail)
         resample = int(self.video_processor.resample)
-        frames = (resize(self._bytes(frame), size, resample) for frame in itertools.chain([first], clip.frames))
+        images = itertools.chain([first], clip.frames)
+        frames = (resize(pixel_bytes(image, self.device), size, resample) for image in images)
         timed = zip(clip.times, frames)
         while step := list(itertools.islice(timed, length)):
             times, pixels = zip(*step, *step[-1:] * (length - len(step)))

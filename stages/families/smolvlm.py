@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from num2words import num2words
 from PIL import Image
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from omnistage.stages.encoders.base import EncoderInput, Export
 from omnistage.stages.encoders.exports import by_tile
+from omnistage.stages.encoders.resizing import MAX_PINNED_PIXELS, RADII, pixel_bytes, resize_exactly
 from omnistage.stages.encoders.vision import VisionEncoder
 from omnistage.stages.families.family import REAL_WEIGHTS, Family, lm_head_of
 from omnistage.stages.llm.config import llama_config
 from omnistage.stages.llm.model import Layout
+from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint
 from omnistage.stages.media.video import Clip
 from omnistage.stages.request.recipe import PLAIN_RECIPE, PageRecipe
@@ -43,9 +46,17 @@ class SmolVlmVision(VisionEncoder):
         ) ** 2
         # For images, SmolVLM2's processor is the same.
         # An older torchvision has no Lanczos filter, and transformers then resizes with Pillow.
-        name = "Idefics3ImageProcessor" + "Pil" * (not is_torchvision_greater_or_equal("0.27"))
+        self._as_pillow = not is_torchvision_greater_or_equal("0.27")
+        name = "Idefics3ImageProcessor" + "Pil" * self._as_pillow
         image_processor = getattr(transformers, name).from_pretrained(checkpoint.folder)
         self._processor = transformers.Idefics3Processor(image_processor, checkpoint.tokenizer, self._embeds_per_tile)
+        splits = image_processor.do_resize and image_processor.do_image_splitting
+        self.resizes_on_device = self.device.type == "cuda" and splits and image_processor.resample in RADII
+        # What the processor makes of each byte, as [channels * 256]. Tiles wait as bytes, which are cheaper to make.
+        ramp = Image.fromarray(np.arange(256, dtype=np.uint8).reshape(16, 16)).convert("RGB")
+        unresized = {"do_resize": False, "do_image_splitting": False, "max_image_size": {"longest_edge": 16}}
+        values = image_processor([[ramp]], return_tensors="pt", **unresized)["pixel_values"]
+        self._byte_values = values.flatten().to(self.device, self.dtype)
         self._model = weights.under("vision_model.").load(idefics3.Idefics3VisionTransformer, config.vision_config)
         self._model.config._attn_implementation = self.attention
         self._connector = weights.under("connector.").load(idefics3.Idefics3Connector, config)
@@ -70,9 +81,54 @@ class SmolVlmVision(VisionEncoder):
             across = max(image.size) / min(image.size)
             fitting = (n for n in range(side // tile, 1, -1) if n * math.ceil(n / across) * tile**2 <= self.max_pixels)
             side = next(fitting, 1) * tile
+        is_split = not low_detail and side > tile
+        if self.resizes_on_device and is_split and image.width * image.height <= MAX_PINNED_PIXELS:
+            return self._for_device(image, side, tile)
         options = {"do_image_splitting": False} if low_detail else {"size": {"longest_edge": side}}
-        tiles = image_processor([[image]], return_tensors="pt", return_row_col_info=True, **options)
-        return EncoderInput({"tiles": tiles["pixel_values"][0].to(self.dtype)}, self._ids(tiles))
+        as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False}
+        tiles = image_processor([[image]], return_tensors="pt", return_row_col_info=True, **as_bytes, **options)
+        return EncoderInput({"tiles": tiles["pixel_values"][0].to(torch.uint8)}, self._ids(tiles))
+
+    def _for_device(self, image: Image.Image, side: int, tile: int) -> EncoderInput:
+        """The processor's three resizes take a CPU ten times as long as a GPU takes to encode the page."""
+        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+        pixels = pixel_bytes(image, self.device)
+        scaled = get_resize_output_image_size(pixels, side)
+        whole_tiles = self._in_whole_tiles(*scaled, tile)
+        ids = self._ids({"rows": [[whole_tiles[0] // tile]], "cols": [[whole_tiles[1] // tile]]})
+        return EncoderInput({"pixels": pixels, "sizes": torch.tensor([scaled, whole_tiles, (tile, tile)])}, ids)
+
+    @staticmethod
+    def _in_whole_tiles(height: int, width: int, tile: int) -> tuple[int, int]:
+        """As the processor rounds: the longer side first, and then the other in proportion."""
+        aspect = width / height
+        longer = math.ceil(max(height, width) / tile) * tile
+        shorter = math.ceil(int(longer / aspect if width >= height else longer * aspect) / tile) * tile
+        return (shorter, longer) if width >= height else (longer, shorter)
+
+    def joined(self, items: Sequence[EncoderInput], name: str, dim: int = 0) -> Tensor:
+        return torch.cat([self._normalised(self._item_tiles(**item.inputs)) for item in items])
+
+    def _item_tiles(self, tiles: Tensor | None = None, pixels: Tensor | None = None, sizes: Any = None) -> Tensor:
+        """[tiles, channels, side, side] on the device: the image row by row, and then all of it in one tile."""
+        if pixels is None:
+            assert tiles is not None
+            return tiles.to(self.device, non_blocking=True)
+        images = [upload(pixels[0].permute(1, 2, 0), self.device, torch.uint8)]
+        for height, width in sizes.tolist():
+            resample = self._processor.image_processor.resample
+            images.append(resize_exactly(images[-1], height, width, resample, self._as_pillow))
+        large, overview = (image[:, :, :3] for image in images[2:])
+        tile = len(overview)
+        cut = large.unfold(0, tile, tile).unfold(1, tile, tile).flatten(0, 1)
+        return torch.cat([cut, overview.permute(2, 0, 1)[None]])
+
+    def _normalised(self, tiles: Tensor) -> Tensor:
+        if tiles.dtype != torch.uint8:  # a clip's frame
+            return tiles
+        channels = torch.arange(0, len(self._byte_values), 256, dtype=torch.int32, device=tiles.device)
+        return self._byte_values[tiles + channels[:, None, None]]
 
     def preprocess_clip(self, clip: Clip, low_detail: bool) -> Iterator[EncoderInput]:
         """SmolVLM2 was trained on one tile for each frame, among these words."""

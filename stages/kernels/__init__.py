@@ -14,8 +14,10 @@ from omnistage.stages.kernels import (
     experts,
     frame_attention,
     fused_linear,
+    instance_norm,
     linear,
     logits_processing,
+    lstm,
     mamba,
     norm,
     packed,
@@ -49,6 +51,8 @@ class Kernels:
     advance_slots: Callable[..., Tensor]
     snake: Callable[..., Tensor]
     convolve: Callable[..., Tensor]
+    norm_snake: Callable[..., Tensor]
+    bidirectional_lstm: Callable[..., Tensor]
     attend_packed: Callable[..., Tensor]
     pack: Callable[..., packed.Packed] | None = None  # without it, a quantised matrix is dequantised as it loads
 
@@ -76,6 +80,8 @@ DEFINITIONS = Kernels(
     advance_slots=slots.advance_slots,
     snake=snake.snake,
     convolve=convolution.convolve,
+    norm_snake=instance_norm.norm_snake,
+    bidirectional_lstm=lstm.bidirectional_lstm,
     attend_packed=packed_attention.attend_packed,
 )
 TRITON = Kernels(
@@ -98,6 +104,8 @@ TRITON = Kernels(
     advance_slots=slots.advance_slots_triton,
     snake=snake.snake_triton,
     convolve=convolution.convolve_triton,
+    norm_snake=instance_norm.norm_snake_triton,
+    bidirectional_lstm=lstm.bidirectional_lstm_triton,
     attend_packed=packed_attention.attend_packed_flash,
     pack=packed.pack,
 )

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from omnistage.stages.kernels.cached_prefix import Slab, add_slab, takes_cudnn
 from omnistage.stages.kernels.language import LOG2_E, await_inputs, blocks, early_start, jit, power_of_two, tl
 
 BLOCK_SIZE = 16  # tokens in a KV block
@@ -51,6 +52,7 @@ class AttentionMetadata:
     splits: int = 1  # programs that share a decode's keys
     key_starts: Tensor | None = None  # [tokens]: where its keys begin. None means causal, from the first.
     window_tables: Tensor | None = None  # like `block_tables`, where sliding-window layers have their own blocks
+    slabs: Sequence[Slab] = ()  # of long prefills, outside a CUDA graph
 
     def slot_at(self, indexes: Tensor) -> Tensor:
         """Where each token's sequence keeps the token of that index."""
@@ -77,6 +79,22 @@ class AttentionMetadata:
         tiled_from = self.tiles[::2].where(self.tiles[1::2] > 0, len(self.seq_lens)).min()
         is_decode = torch.arange(len(self.seq_lens), device=self.seq_lens.device) < tiled_from
         return self.seq_lens.where(is_decode, 0 if self.key_starts is None else self.key_starts)
+
+    @cached_property
+    def keys_in_slabs(self) -> Tensor:
+        """[tokens]: how many of its sequence's first keys the slabs cover."""
+        counts = torch.zeros_like(self.seq_lens)
+        for tokens, keys in self.slabs:
+            counts[tokens] = keys.stop
+        return counts
+
+    @cached_property
+    def slab_blocks(self) -> list[Tensor]:
+        found = []
+        for tokens, keys in self.slabs:
+            indexes = torch.arange(keys.start // BLOCK_SIZE, keys.stop // BLOCK_SIZE, device=self.block_tables.device)
+            found.append(self.block_tables[self.table_starts[tokens.start] + indexes])
+        return found
 
     @cached_property
     def views(self) -> list[SequenceView]:
@@ -259,6 +277,7 @@ def _join_splits(
 def _prefill_attention(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_starts: tl.tensor, seq_lens: tl.tensor,
     table_starts: tl.tensor, tables: tl.tensor, out: tl.tensor, tiles: tl.tensor, scale: tl.tensor,
+    keys_in_slabs: tl.tensor, lses: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -276,22 +295,25 @@ def _prefill_attention(
         live = row < count * group
         first_token = first + part * ROWS // group
         last_token = first + tl.minimum((part * ROWS + ROWS - 1) // group, count - 1)
-        at = (token.to(tl.int64) * HEADS + kv_head * group + row % group) * DIM + column
+        head = token.to(tl.int64) * HEADS + kv_head * group + row % group
+        at = head * DIM + column
         if key_starts is None:
-            start = 0
+            start = 0 if keys_in_slabs is None else tl.load(keys_in_slabs + first)
             shared = tl.load(seq_lens + first_token) // BLOCK_KEYS * BLOCK_KEYS
             row_key_starts = None
         else:
             start = tl.load(key_starts + first_token)
             shared = None
             row_key_starts = tl.load(key_starts + token, live, 0)
-        output, _ = _scan_keys(
+        output, lse = _scan_keys(
             tl.load(queries + at, live & (column < DIM), 0.0), row_key_starts, tl.load(seq_lens + token, live, 0),
             start, shared, tl.load(seq_lens + last_token), tables + tl.load(table_starts + first),
             keys + kv_head * DIM, values + kv_head * DIM, scale,
             KV_HEADS * DIM, DIM, BLOCK_SIZE, ROWS, BLOCK_DIM, BLOCK_KEYS,
         )  # fmt: skip
         tl.store(out + at, output, live & (column < DIM))
+        if lses is not None:
+            tl.store(lses + head, lse[:, None], live)
 
 
 def _tiling(block_dim: int, element_size: int) -> tuple[int, int, int, int]:
@@ -313,7 +335,7 @@ def paged_attention_triton(
     inputs = (queries, cache[0], cache[1], attention.key_starts)
     tables = (attention.table_starts, attention.block_tables)
     shape = (heads, kv_heads, dim, BLOCK_SIZE)
-    scale = (scale or dim**-0.5) * LOG2_E
+    scale = scale or dim**-0.5
     if attention.num_decodes:
         rows = attention.num_decodes * heads
         splits = attention.splits
@@ -321,15 +343,23 @@ def paged_attention_triton(
         parts = out if splits == 1 else queries.new_empty(rows, splits, dim, dtype=torch.float32)
         lses = queries.new_empty(rows, splits, dtype=torch.float32)
         _decode_attention[(attention.num_decodes, kv_heads, splits)](
-            *inputs, attention.decode_seq_lens, *tables, parts, lses, scale, splits,
+            *inputs, attention.decode_seq_lens, *tables, parts, lses, scale * LOG2_E, splits,
             *shape, max(16, power_of_two(heads // kv_heads)), block_dim, block_keys, num_stages=stages, **early,
         )  # fmt: skip
         if splits > 1:
             _join_splits[(rows,)](parts, lses, out, splits, dim, block_dim, MAX_SPLITS, **early)
     if len(attention.tiles):
         rows, block_keys, warps, stages = _tiling(block_dim, queries.element_size())
+        in_slabs = bool(attention.slabs) and attention.key_starts is None and takes_cudnn(queries, cache)
+        skipped = attention.keys_in_slabs if in_slabs else None
+        prefill_lses = queries.new_empty(len(queries), heads, dtype=torch.float32) if in_slabs else None
         _prefill_attention[(kv_heads, blocks(TILE * heads // kv_heads, rows), len(attention.tiles) // 2)](
-            *inputs, attention.seq_lens, *tables, out, attention.tiles, scale,
+            *inputs, attention.seq_lens, *tables, out, attention.tiles, scale * LOG2_E, skipped, prefill_lses,
             *shape, rows, block_dim, block_keys, num_warps=warps, num_stages=stages,
         )  # fmt: skip
+        if prefill_lses is not None:
+            by_block = cache.unflatten(1, (-1, BLOCK_SIZE))
+            for (tokens, _), own_blocks in zip(attention.slabs, attention.slab_blocks):
+                keys, values = by_block.index_select(1, own_blocks).flatten(1, 2)
+                add_slab(out[tokens], prefill_lses[tokens], queries[tokens], keys, values, scale)
     return out

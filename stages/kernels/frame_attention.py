@@ -9,8 +9,6 @@ from torch import Tensor
 from omnistage.stages.kernels.language import await_inputs, early_start, jit, power_of_two, tl
 from omnistage.stages.kernels.rope import rope_and_cache
 
-_WARPS = 2
-
 
 def attend_frame(
     qkv: Tensor,  # [frames, (heads + 2 * KV heads) * dim], of each frame's token at `position`
@@ -84,7 +82,7 @@ def attend_frame_triton(
     out = qkv.new_empty(len(qkv), heads * dim)
     _attend_frame[(len(qkv), heads)](
         qkv.contiguous(), cache[0], cache[1], norm_weights, cos, sin, out, eps, position,
-        heads, kv_heads, dim, codes, power_of_two(codes), power_of_two(dim), num_warps=_WARPS,
+        heads, kv_heads, dim, codes, power_of_two(codes), power_of_two(dim), num_warps=1,
         **early_start(qkv.device),
     )  # fmt: skip
     return out

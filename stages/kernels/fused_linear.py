@@ -24,8 +24,7 @@ from omnistage.stages.kernels.norm import add_rms_norm_triton, rms_norm
 
 Linear = Callable[[Tensor], Tensor]
 _MOST_INPUTS = 4096  # a program holds whole rows of the matrix
-_TILE = 8192  # weights of a program
-_WARPS = 4
+_TILE = 4096  # weights of a program
 
 
 def norm_linear(x: Tensor, linear: Linear, norm_weight: Tensor, eps: float, gated: bool = False) -> Tensor:
@@ -81,7 +80,7 @@ def _launch(x: Tensor, weight: Tensor, norm_weight: Tensor | None, out: Tensor, 
     block_n = max(1, _TILE // block_k // (1 + gated))
     _fused_row[(blocks(outputs, block_n),)](
         x.contiguous(), weight, norm_weight, out, eps, outputs, x.shape[1], block_n, block_k, gated,
-        num_warps=_WARPS, **early_start(x.device),
+        **early_start(x.device),
     )  # fmt: skip
     return out
 

@@ -48,6 +48,13 @@ def test_the_fp8_product_takes_these_arguments():
     assert (out.shape, out.dtype) == ((3, 32), torch.bfloat16)
 
 
+def test_cudnns_attention_takes_these_arguments():
+    """Its values are checked on a GPU, with the kernels."""
+    queries, keys = (torch.empty(*shape, 128, dtype=torch.bfloat16, device="meta") for shape in ((5, 4), (9, 2)))
+    out, lses = torch_internals.cudnn_attention(queries, keys, keys, 0.1)
+    assert (out.shape, lses.shape) == ((5, 4, 128), (4, 5))
+
+
 def test_no_other_file_names_a_private_part():
     own = Path(torch_internals.__file__).resolve()
     files = [path for folder in ("stages", "cluster") for path in (own.parents[1] / folder).rglob("*.py")]

@@ -213,6 +213,11 @@ def _vocoder(inputs: _Inputs) -> Iterator[Case]:
 
     floats = inputs.floats
     yield _call("snake", "192 channels", floats(2, 50, 192), floats(192), floats(192), inputs.ints(7, 0).long())
+    length = inputs.ints(50)[0].long()
+    normed = floats(6000, 128), floats(128), floats(128), floats(128).exp()
+    yield _call("norm_snake", "128 channels", *normed, 100 * length, narrow=4)
+    recurrence = floats(64, 2, 1024), floats(2, 1024, 256, scale=0.05)
+    yield _call("bidirectional_lstm", "256 units", *recurrence, length, narrow=2)
     for steps, channels in (40, 768), (40, 96), (6000, 192), (11000, 96):
         operands = floats(1, steps, channels), floats(channels, 7, channels, scale=0.02), floats(channels)
         yield _call("convolve", f"{channels} channels, {steps} steps", *operands, 3, narrow=3)

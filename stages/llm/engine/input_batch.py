@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.attention import MAX_SPLITS, TILE, AttentionMetadata
+from omnistage.stages.kernels.cached_prefix import slabs_of
 from omnistage.stages.kernels.logits_processing import NO_BITMASK, SampleRows
 from omnistage.stages.kernels.recurrent import RecurrentMetadata
 from omnistage.stages.kernels.slots import ModelInputs, ScheduledTokens, aligned
@@ -41,6 +42,7 @@ class GraphShape(NamedTuple):
 class InputBatch(NamedTuple):
     data: bytes  # the sample rows, the tokens, and the tiles
     query_lens: list[int]
+    prefill_starts: list[int]  # the tokens that each prefill's sequence has in the KV cache already
     max_samples: int  # the width of the first part
     num_samples: int
     num_tokens: int  # with a CUDA graph's padding
@@ -80,6 +82,7 @@ class InputBatch(NamedTuple):
         return cls(
             data=samples.tobytes() + tokens.tobytes() + np.array(tiles, np.int32).tobytes(),
             query_lens=query_lens,
+            prefill_starts=[prefill.start for prefill in step.prefills],
             max_samples=aligned(max_samples),
             num_samples=len(step.sample_rows),
             num_tokens=num_tokens,
@@ -114,7 +117,13 @@ class InputBatch(NamedTuple):
         self, data: Tensor, inputs: ModelInputs, block_tables: Tensor, num_kv_heads: int
     ) -> AttentionMetadata:
         tiles = data[self._tiles_start : self._tiles_start + 2 * self.num_tiles]
-        return attention_metadata(inputs, block_tables, self.query_lens, self.num_decodes, tiles, num_kv_heads)
+        attention = attention_metadata(inputs, block_tables, self.query_lens, self.num_decodes, tiles, num_kv_heads)
+        if not self.graphed:
+            first = self.num_tokens
+            for count, start in zip(reversed(self.query_lens), reversed(self.prefill_starts)):
+                first -= count
+                attention.slabs = [*attention.slabs, *slabs_of(first, count, start)]
+        return attention
 
     def metadata(self, data: Tensor, inputs: ModelInputs) -> TokenMetadata | None:
         if not self.has_metadata:

@@ -34,6 +34,7 @@ from omnistage.stages.llm.transfers import upload
 from omnistage.stages.weights.peft import Adapter, LoraPair
 
 T = TypeVar("T")
+_LONG_PREFIX = 4096
 _SCORED_ROWS = 256  # the default max_logits_len
 _NEXT_TOKENS = 1 + MAX_PREDICTION_DRAFTS  # of a text's slot
 
@@ -316,9 +317,12 @@ class ModelRunner:
         # Largest first: in rising order each would take new blocks, and pass the stage's share by gigabytes.
         for num_tokens in (*reversed(range(least_tokens, self.model.max_step_tokens + 1, 128)), BLOCK_SIZE):
             self._scratch_step(num_tokens, 1)
+        if self.max_length >= _LONG_PREFIX + self.model.max_step_tokens:  # its attention has kernels of its own
+            self._scratch_step(self.model.max_step_tokens, 1, _LONG_PREFIX)
 
-    def _scratch_step(self, num_tokens: int, num_samples: int) -> None:
+    def _scratch_step(self, num_tokens: int, num_samples: int, start: int = 0) -> None:
         padding = Sequence(np.zeros((3, num_tokens)))
-        batch = self._pack(SchedulerOutput([], [Prefill(padding, 0, 1), Prefill(padding, 0, num_tokens)]), None)
+        prefills = [Prefill(padding, 0, 1), Prefill(padding, start, start + num_tokens)]
+        batch = self._pack(SchedulerOutput([], prefills), None)
         self._forward(batch._replace(has_variants=batch.has_metadata, num_samples=num_samples), 0)
         self._sample()

@@ -159,19 +159,20 @@ class KokoroModel:
             x = F.leaky_relu(self._layers[f"{name}.1"](self._layers[f"{name}.0"](tokens.zeroed(x.T)).T), 0.2)
         return tokens.both_ways(self._layers["encoder/text_encoder/lstm"], x)
 
-    def _adain(self, name: str, x: Tensor, style: Tensor, frames: Extent) -> Tensor:
-        """An instance norm whose scale and shift come from the style."""
+    def _styled(self, name: str, style: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the shift of an instance norm, which come from the style."""
         scale, shift = self._layers[f"{name}/fc"](style).chunk(2)
-        return frames.instance_norm(x, 1 + scale, shift)
+        return 1 + scale, shift
 
     def _block(self, name: str, x: Tensor, style: Tensor, frames: Extent) -> Tensor:
         """A residual block. One with a `pool` doubles the length, and one with a `conv1x1` changes the width."""
         layers = self._layers
-        y = F.leaky_relu(self._adain(f"{name}/norm1", x, style, frames), 0.2)
+        y = F.leaky_relu(frames.instance_norm(x, *self._styled(f"{name}/norm1", style)), 0.2)
         if f"{name}/pool" in layers:
             y = frames.zeroed(layers[f"{name}/pool"](y))
             x = x.repeat_interleave(2, 2)
-        y = F.leaky_relu(self._adain(f"{name}/norm2", layers[f"{name}/conv1"](y), style, frames), 0.2)
+        y = layers[f"{name}/conv1"](y)
+        y = F.leaky_relu(frames.instance_norm(y, *self._styled(f"{name}/norm2", style)), 0.2)
         if f"{name}/conv1x1" in layers:
             x = layers[f"{name}/conv1x1"](x)
         return (x + layers[f"{name}/conv2"](y)) / math.sqrt(2)
@@ -182,8 +183,7 @@ class KokoroModel:
             y = x
             for half in (1, 2):
                 alpha = self._tensors[f"decoder.decoder.generator.{name}.alpha{half}.{index}"][..., None]
-                y = self._adain(f"{_GENERATOR}/{name}/adain{half}.{index}", y, style, frames)
-                y = y.addcdiv_((alpha * y).sin_().square_(), alpha)
+                y = frames.norm_snake(y, *self._styled(f"{_GENERATOR}/{name}/adain{half}.{index}", style), alpha)
                 y = self._layers[f"{_GENERATOR}/{name}/convs{half}.{index}"](y)
             x = y.add_(x)
         return x[:, :, 0]

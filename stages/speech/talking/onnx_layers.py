@@ -46,7 +46,7 @@ def read_layers(
                 eps = attributes["epsilon"]
                 layers[name] = partial(F.layer_norm, normalized_shape=shape, weight=stored[0], bias=stored[1], eps=eps)
             case "LSTM":
-                layers[name] = _bidirectional_lstm(*stored[:3])
+                layers[name] = BidirectionalLstm(*stored[:3])
     return layers, tensors
 
 
@@ -75,16 +75,26 @@ def _channels_last_convolution(attributes: Mapping[str, Any], weight: Tensor, bi
     return lambda x: F.conv2d(x.to(weight.dtype), weight, bias, **options).to(x.dtype)
 
 
-def _bidirectional_lstm(inputs: Tensor, recurrent: Tensor, biases: Tensor) -> Function:
-    """Each tensor is [direction, gates * hidden, ...]. It maps [length, ..., features] to [length, ..., 2 * hidden]."""
-    lstm = nn.LSTM(inputs.shape[2], recurrent.shape[2], bidirectional=True, device=inputs.device)
-    input_biases, recurrent_biases = biases.chunk(2, 1)
-    stored = {"weight_ih": inputs, "weight_hh": recurrent, "bias_ih": input_biases, "bias_hh": recurrent_biases}
-    state = {}
-    for name, tensor in stored.items():
-        for direction, suffix in enumerate(("_l0", "_l0_reverse")):
-            input, output, forget, cell = tensor[direction].chunk(4)
-            state[name + suffix] = torch.cat([input, forget, cell, output])  # PyTorch's order of the gates
-    lstm.load_state_dict(state)
-    lstm.eval()
-    return lambda x: lstm(x)[0]
+class BidirectionalLstm:
+    """From [length, features] to [length, 2 * hidden]."""
+
+    def __init__(self, inputs: Tensor, recurrent: Tensor, biases: Tensor) -> None:
+        """Each tensor is [direction, gates * hidden, ...]."""
+        input_biases, recurrent_biases = biases.chunk(2, 1)
+        stored = {"weight_ih": inputs, "weight_hh": recurrent, "bias_ih": input_biases, "bias_hh": recurrent_biases}
+        for name, tensor in stored.items():
+            input, output, forget, cell = tensor.chunk(4, 1)
+            stored[name] = torch.cat([input, forget, cell, output], 1)  # PyTorch's order of the gates
+        self.recurrent_weight = stored["weight_hh"]
+        self._input_weight = stored["weight_ih"].flatten(0, 1)
+        self._bias = (stored["bias_ih"] + stored["bias_hh"]).flatten()
+        self._lstm = nn.LSTM(inputs.shape[2], recurrent.shape[2], bidirectional=True, device=inputs.device).eval()
+        suffixes = ("_l0", "_l0_reverse")
+        self._lstm.load_state_dict({name + end: own for name in stored for end, own in zip(suffixes, stored[name])})
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._lstm(x)[0]
+
+    def gate_inputs(self, x: Tensor) -> Tensor:
+        """[length, directions, gates * hidden]."""
+        return F.linear(x, self._input_weight, self._bias).unflatten(1, (2, -1))

@@ -1,12 +1,13 @@
 """Lets a model that normalises over a whole sentence run on a padded one, as a CUDA graph needs."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_EPS = 1e-5
+from omnistage.stages.kernels import kernels_for
+from omnistage.stages.kernels.instance_norm import EPS
 
 
 class Extent:
@@ -29,10 +30,15 @@ class Extent:
 
     def instance_norm(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         """Of [1, channels, ...]. The result is `zeroed`."""
-        return F.group_norm(x, len(scale), scale, shift, _EPS)
+        return F.group_norm(x, len(scale), scale, shift, EPS)
 
-    def both_ways(self, lstm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """A bidirectional LSTM over [steps, features]."""
+    def norm_snake(self, x: Tensor, scale: Tensor, shift: Tensor, alpha: Tensor) -> Tensor:
+        """An instance norm and then a snake, of [1, channels, 1, steps] in channels-last order."""
+        x = self.instance_norm(x, scale, shift)
+        return x.addcdiv_((alpha * x).sin_().square_(), alpha)
+
+    def both_ways(self, lstm: Any, x: Tensor) -> Tensor:
+        """A `BidirectionalLstm` over [steps, features]."""
         return lstm(x)
 
 
@@ -41,6 +47,8 @@ class PaddedExtent(Extent):
         """`length` is a scalar on the device."""
         super().__init__(size)
         self._length = length
+        self._kernels = kernels_for(length.device)
+        self._lengths: dict[int, Tensor] = {}
         self._masks: dict[int, Tensor] = {}
 
     def mask(self, steps: int) -> Tensor:
@@ -62,20 +70,22 @@ class PaddedExtent(Extent):
         centred = (x - (x * mask).sum(-1, keepdim=True) / count).mul_(mask)
         variance = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square() / count
         return (
-            torch.addcmul(shift.view(per_channel), centred, scale.view(per_channel) * (variance + _EPS).rsqrt()) * mask
+            torch.addcmul(shift.view(per_channel), centred, scale.view(per_channel) * (variance + EPS).rsqrt()) * mask
         )
 
-    def both_ways(self, lstm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """The backward direction must begin at the last real step, so it reads a copy whose padding comes first."""
-        indexes = self._indexes(self.size)
-        outputs = lstm(torch.stack([x, x[(indexes + self._length) % self.size]], 1))
-        width = outputs.shape[2] // 2
-        return torch.cat([outputs[:, 0, :width], outputs[(indexes - self._length) % self.size, 1, width:]], 1)
+    def norm_snake(self, x: Tensor, scale: Tensor, shift: Tensor, alpha: Tensor) -> Tensor:
+        out = self._kernels.norm_snake(x[0, :, 0].T, scale, shift, alpha.flatten(), self._length_at(x.shape[-1]))
+        return out[None, None].permute(0, 3, 1, 2)
+
+    def both_ways(self, lstm: Any, x: Tensor) -> Tensor:
+        return self._kernels.bidirectional_lstm(lstm.gate_inputs(x), lstm.recurrent_weight, self._length)
 
     def _length_at(self, steps: int) -> Tensor:
         """A centred transform has one step more than a multiple."""
-        rate, extra = divmod(steps, self.size)
-        return self._length * rate + extra
+        if steps not in self._lengths:
+            rate, extra = divmod(steps, self.size)
+            self._lengths[steps] = self._length * rate + extra
+        return self._lengths[steps]
 
     def _indexes(self, steps: int) -> Tensor:
         return torch.arange(steps, device=self._length.device)

@@ -124,8 +124,8 @@ def test_the_real_size_tower_under_every_back_end(tmp_path):
         "mixed": [photo(CAT), photo(COFFEE)],
         "1792x1792": [photo(COFFEE, (1792, 1792))],
     }
-    rows = {}
-    for backend, dtype in [("eager", "float32"), *((name, "bfloat16") for name in BACKENDS)]:
+    rows, on_a_gpu = {}, [name for name in BACKENDS if name != "matmul"]
+    for backend, dtype in [("eager", "float32"), *((name, "bfloat16") for name in on_a_gpu)]:
         own = context(tmp_path, "cuda", dtype, max_batch=1, mm_encoder_attn_backend=backend)
         encoder, times = create_encoder(Checkpoint(replace(own, load_format="dummy")), "image"), {}
         for label, pictures in batches.items():
@@ -139,6 +139,6 @@ def test_the_real_size_tower_under_every_back_end(tmp_path):
             rows[backend, dtype, label] = found.cpu()
         print(f"\n{backend} {dtype} ms:", {label: round(median(own[1:]), 2) for label, own in times.items()})
     for label in batches:
-        errors = {n: relative_error(rows[n, "bfloat16", label], rows["eager", "float32", label]) for n in BACKENDS}
+        errors = {n: relative_error(rows[n, "bfloat16", label], rows["eager", "float32", label]) for n in on_a_gpu}
         print(label, errors)
         assert max(errors.values()) <= 2 * errors["eager"]

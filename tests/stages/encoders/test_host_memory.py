@@ -9,6 +9,7 @@ from PIL import Image
 
 from omnistage.stages.encoders import base
 from omnistage.stages.host.messages import Cancel
+from omnistage.stages.host.request_meta import RequestMeta
 from omnistage.stages.request.chunks import Medium
 from omnistage.stages.runners.encoders import VisionRunner
 from omnistage.stages.torch_internals import free_unused_pinned_memory
@@ -61,7 +62,10 @@ def test_an_encoder_pins_a_bounded_amount_and_still_pins_an_ordinary_picture():
     def prepared(data):
         runner.prepare(
             job := SimpleNamespace(
-                value=lambda kind, _: [Medium(data, "high")] * (kind == "image"), ending=None, cache_salt=""
+                value=lambda kind, _: [Medium(data, "high")] * (kind == "image"),
+                ending=None,
+                cache_salt="",
+                meta=RequestMeta(),
             )
         )
         return [item.inputs["pixels"] for item in job.state[0].pending]

@@ -27,7 +27,7 @@ def main(folder, threads=2):
     contexts = (StageContext(stage="vision", model=DEFAULT_MODEL, config=c, threads=threads) for c in configs.values())
     encoders = {name: create_encoder(Checkpoint(own), "image") for name, own in zip(configs, contexts)}
     item = encoders["torch"].blank()
-    item.inputs["tiles"].uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+    item.inputs["tiles"].random_(256, generator=torch.Generator().manual_seed(0))
     expected, found = (encoder.infer([item]) for encoder in encoders.values())
     print(f"relative error {(found - expected).norm() / expected.norm():.1e}")
     times = {name: [] for name in encoders}

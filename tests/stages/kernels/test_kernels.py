@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from omnistage.stages.kernels import CPU, DEFINITIONS, TRITON
+from omnistage.stages.kernels import CPU, DEFINITIONS, TRITON, cached_prefix
 from omnistage.stages.kernels.attention import BLOCK_SIZE
 from omnistage.stages.kernels.experts import Routing
 from omnistage.stages.kernels.recurrent import RecurrentMetadata
 from omnistage.stages.llm.engine.input_batch import GraphShape, InputBatch
 from omnistage.stages.llm.engine.scheduler import Prefill, SchedulerOutput
+from omnistage.stages.llm.engine.slot_table import SlotTable
 from support.models import relative_error
 from support.slots import Decoding, table_of
 
@@ -128,6 +129,43 @@ def test_paged_attention_in_a_window_and_both_ways(dtype, dim, last, frame):
     ahead, end = torch.zeros_like(attention.seq_lens), sum(attention.query_lens) - 1
     ahead[3:end] = torch.arange(end - 3).flip(0)
     check_attention(dtype, attention.ranged(37, ahead), 2, 1, dim, scale=0.1)
+
+
+def test_long_prefills_attend_to_their_earliest_keys_in_slabs(monkeypatch):
+    """With small slabs, and the definition in cuDNN's place."""
+
+    def attend(queries, keys, values, scale):
+        slab_sizes.append(len(keys))
+        keys, values = (part.repeat_interleave(3, 1) for part in (keys, values))
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).contiguous(), scores.logsumexp(-1)
+
+    slab_sizes = []
+    for name, value in {"_SLAB_KEYS": (64, 32), "_QUERY_STEP": 16, "_LEAST_SCORES": 0}.items():
+        monkeypatch.setattr(cached_prefix, name, value)
+    monkeypatch.setattr(cached_prefix, "cudnn_attention", attend)
+    monkeypatch.setattr("omnistage.stages.kernels.attention.takes_cudnn", lambda queries, cache: True)
+    check_attention(torch.float32, paged([(99, 100), (170, 240), (0, 20), (70, 73), (32, 48)], None, 2), 6, 2, 24)
+    assert sorted(slab_sizes) == [32, 32, 64, 64]
+
+
+@pytest.mark.gpu
+def test_long_prefills_agree_at_real_size():
+    runs = [(499, 500), (10300, 12400), (0, 700), (8192, 9216)]
+    free = (torch.randperm(2300) + 1).tolist()
+    sequences = [Decoding(blocks=[free.pop() for _ in range(-(-stop // BLOCK_SIZE))]) for _, stop in runs]
+    table = SlotTable(len(runs), 8, 1600, 1, DEVICE)
+    table.tensors.block_table[1:] = torch.tensor([own.blocks + [0] * (1600 - len(own.blocks)) for own in sequences])
+    for slot, sequence in enumerate(sequences, 1):
+        sequence.slot = slot
+    batch = InputBatch.pack(SchedulerOutput([], [Prefill(own, *run) for own, run in zip(sequences, runs)]), 8)
+    data = batch.upload(DEVICE)
+    inputs = DEFINITIONS.prepare_inputs(table.tensors, batch.tokens(data))
+    attention = batch.attention(data, inputs, table.flat_block_table, 4)
+    assert len(attention.slabs) == 3
+    queries, cache = random(batch.num_tokens, 28, 128, scale=2), random(2, 2301 * BLOCK_SIZE, 4, 128)
+    assert_agrees(lambda k, t: k.paged_attention(queries.to(t), cache.to(t), attention)[1:2101], torch.bfloat16)
+    assert_agrees(lambda k, t: k.paged_attention(queries.to(t), cache.to(t), attention)[2101:], torch.bfloat16)
 
 
 @dtypes
@@ -301,6 +339,18 @@ def test_attention_within_a_frame_reads_no_code_that_is_not_written_yet(dtype):
         return torch.cat(outputs)
 
     assert_agrees(attend, dtype)
+
+
+@pytest.mark.parametrize("length", [1, 7, 9])
+def test_a_bidirectional_lstm_over_a_padded_sequence(length):
+    inputs, weight = random(9, 2, 4 * 6), random(2, 4 * 6, 6)
+    assert_agrees(lambda k, t: k.bidirectional_lstm(inputs, weight, torch.tensor(length, device=DEVICE)), torch.float32)
+
+
+@pytest.mark.parametrize("length", [5, 150, 200])
+def test_an_instance_norm_and_snake_over_a_padded_sequence(length):
+    x, scale, shift, alpha = random(200, 20) + 5, random(20), random(20), random(20).exp()
+    assert_agrees(lambda k, t: k.norm_snake(x, scale, shift, alpha, torch.tensor(length, device=DEVICE)), torch.float32)
 
 
 def check_experts(dtype, tokens, experts, hidden, inner, routing, activation="silu", token_mask=None):

@@ -46,6 +46,7 @@ def test_pauses_stolen_slots_and_preemption_change_no_reply_however_many_steps_a
         pass
     engine = Backbone(context(folder, device, max_batch=3, max_step_tokens=24, kv_cache_gb=0.01)).engine
     engine.steps.depth, pool, stolen = depth, engine.scheduler.pool, 0
+    engine.steps._has_ended = lambda pending: False  # so the queue is always full, however quick the GPU is
     pool.acquire([], pool.free - 12)
     found = [begin(engine, index) for index in range(7)]
     while running := [request for request, _ in found if not request.closed]:
