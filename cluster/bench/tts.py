@@ -18,10 +18,12 @@ from omnistage.stages.errors import StageError
 _TOKENS = 30
 _FRAMES = 100
 _FRAME_S = 0.08
+_SOME_STREAMS = 32
 _CLIENTS = 4  # processes: one would be the limit
 
 
 def tts(shape: Path | None, streams: int, say: Say) -> Report:
+    some = min(_SOME_STREAMS, max(1, streams // 4))
     with random_checkpoint(shape, "qwen3-tts-1.7b.json") as (context, report):
         most = {"max_batch": streams} if streams > 256 else {}  # past a cap, requests would wait and never stall
         stages = {"talker": {"max_model_len": 2 * (_TOKENS + _FRAMES), **most}, "code2wav": most}
@@ -34,7 +36,7 @@ def tts(shape: Path | None, streams: int, say: Say) -> Report:
             server.wait_until_healthy()
             _load(clients, server.url, streams, 1)  # warms up
             loads = {}
-            for count in sorted({1, max(1, streams // 4), streams}):
+            for count in sorted({1, some, streams}):
                 say(f"Timing speech, {count} at a time")
                 rounds = 3 * workloads.SINGLE_RUNS if count == 1 else workloads.ROUNDS
                 loads[count] = _load(clients, server.url, count, rounds)
@@ -42,6 +44,7 @@ def tts(shape: Path | None, streams: int, say: Say) -> Report:
     report.figures["omnistage"] = {
         "tts_first_audio_ms_1": loads[1].median("first_audio_ms"),
         "tts_rtf_1": loads[1].median("rtf"),
+        f"tts_first_audio_ms_{some}": loads[some].median("first_audio_ms"),
         f"tts_first_audio_ms_{streams}": loads[streams].median("first_audio_ms"),
         f"tts_audio_s_per_s_{streams}": loads[streams].audio_s_per_s,
         f"tts_stalls_{streams}": loads[streams].stalled,
