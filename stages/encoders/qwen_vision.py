@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from omnistage.stages.encoders.base import EncoderInput, Export
 from omnistage.stages.encoders.exports import by_patch, by_window
+from omnistage.stages.encoders.fused_attention import fuse_attention
 from omnistage.stages.encoders.patch_layout import in_window_order, packed, stretching_of
 from omnistage.stages.encoders.qwen_windowed_vit import WindowedViT
 from omnistage.stages.encoders.resizing import MAX_PINNED_PIXELS, RADII, pixel_bytes, resize_exactly
@@ -38,6 +40,7 @@ class QwenVision(VisionEncoder):
     prefixes: ClassVar[tuple[str, ...]] = "visual.", "model.visual.", "thinker.visual."
     size_options = "min_pixels", "max_pixels", "size"
     _model: Any = None  # if it comes from transformers
+    _is_fused = False
 
     def parts(self, checkpoint: Checkpoint) -> tuple[Any, Any, Weights]:
         """The config that has `vision_config` and `text_config`, the vision model's class, and its tensors."""
@@ -53,6 +56,10 @@ class QwenVision(VisionEncoder):
         self._model.patch_embed = _PatchProduct(self._model.patch_embed.proj)
         if hasattr(config.vision_config, "fullatt_block_indexes"):
             self._model = WindowedViT(self._model, weights, self.kernels, self.cuda_graphs)
+        elif hasattr(self._model, "num_grid_per_side") and not checkpoint.traced:
+            fuse_attention(self._model, self.kernels)
+            self._is_fused = True
+            self._cached_layout = lru_cache(8)(self._layout)  # a document's pages and a camera's frames share a size
         return config
 
     def load_processor(self, checkpoint: Checkpoint) -> Any:
@@ -105,11 +112,22 @@ class QwenVision(VisionEncoder):
     def infer(self, items: Sequence[EncoderInput]) -> Tensor:
         if isinstance(self._model, WindowedViT):
             return self._model(*self._cut(items))[:, None]
-        return self.forward(**self.forward_inputs(*self._cut(items)))
+        patches, grid = self._cut(items)
+        layout = self._cached_layout(*map(tuple, grid.tolist())) if self._is_fused else {}
+        return self.forward(**self.forward_inputs(patches, grid), **layout)
+
+    def _layout(self, *sizes: tuple[int, ...]) -> dict[str, Any]:
+        """What transformers' model would compute from the grid, in ways that wait for a GPU and cannot be traced."""
+        grid = torch.tensor(sizes)
+        merge = self._vision.spatial_merge_size
+        taps = stretching_of(self._model, grid, merge) if hasattr(self._model, "num_grid_per_side") else {}
+        return packed(grid, merge, self.device) | {
+            name: upload(own, self.device, own.dtype) for name, own in taps.items()
+        }
 
     def forward_inputs(self, patches: Tensor, grid: Tensor) -> dict[str, Any]:
         """What `forward` takes. `grid` is on the host."""
-        return {"patches": patches, "grid_thw": grid.to(self.device)}
+        return {"patches": patches, "grid_thw": upload(grid, self.device)}
 
     def forward(self, patches: Tensor, **layout: Any) -> Tensor:
         out = self._model(patches, **layout)
@@ -124,10 +142,8 @@ class QwenVision(VisionEncoder):
             return in_window_order({"patches": patches}, grid, vision, self.device)
 
         def laid_out(item: EncoderInput) -> dict[str, Any]:
-            """With all that transformers' model would compute from the grid, in ways that cannot be traced."""
             patches, grid = self._cut([item])
-            taps = stretching_of(self._model, grid, merge) if hasattr(self._model, "num_grid_per_side") else {}
-            return self.forward_inputs(patches, grid) | packed(grid, merge, self.device) | taps
+            return self.forward_inputs(patches, grid) | self._layout(*map(tuple, grid.tolist()))
 
         if isinstance(self._model, WindowedViT):
             return by_window(self, self._model.run_in_window_order, windowed, vision, self._max_item_embeds())

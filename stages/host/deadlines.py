@@ -15,7 +15,11 @@ from omnistage.stages.host.runner import Defer
 
 T = TypeVar("T")
 FIRST_CHUNK_S = 0.16  # two frames of Qwen3's codec, the fewest from which Qwen3-Omni's vocoder makes 80 ms of audio
-LEAD_S = 0.08  # for a step of each stage, between a deadline and the listener's running out
+# A deadline comes this long before the listener would run out. That is time for a step of each stage, and as the
+# audio plays it grows into a reserve against a pause of the ingress, the network or the client.
+LEAD_S = 0.08
+RESERVE_S = 0.6
+_LEAD_GROWTH = 1 / 3  # for each second of audio that has been produced
 PATIENCE_S = 0.25  # the longest that a newcomer, or work with no listener, is passed over
 _CLAIM_S = 0.1  # longer than a step
 _HAND_OFF_S = 0.002  # for the next stage to receive what was due here, and to claim the GPU in turn
@@ -30,6 +34,7 @@ class Playback:
         self.waiting_since: float | None = None
         self._first_chunk_s = first_chunk_s
         self._produced_s = 0.0
+        self._lead_s = LEAD_S
 
     def serve(self, produced_s: float = 0) -> None:
         """It was in a step, and the stage has now produced so many seconds for it in all."""
@@ -37,10 +42,11 @@ class Playback:
         if self.has_listener and produced_s > self._produced_s and produced_s >= self._first_chunk_s:
             self.dry_at = max(self.dry_at or 0, time.monotonic()) + produced_s - self._produced_s
             self._produced_s = produced_s
+            self._lead_s = min(RESERVE_S, LEAD_S + _LEAD_GROWTH * max(0, produced_s - FIRST_CHUNK_S))
 
     def deadline(self, now: float) -> float:
         if self.dry_at is not None:
-            return self.dry_at - LEAD_S
+            return self.dry_at - self._lead_s
         if self.waiting_since is not None and self.waiting_since + PATIENCE_S < now:
             return self.waiting_since
         return now if self.has_listener else math.inf

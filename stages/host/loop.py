@@ -134,8 +134,11 @@ class Host:
         return 0 if ready() else min(left_s, _POLL_S)
 
     def _receive(self, wait_s: float | None) -> bool:
-        """None waits for as long as it takes. False if the host was stopped."""
-        while wait_s != 0 or not self._inbox.empty():
+        """None waits for as long as it takes. False if the host was stopped.
+
+        It takes only what is there already, or the preparations of a burst would hold the next step up to their end.
+        """
+        for _ in range(max(self._inbox.qsize(), wait_s != 0)):
             try:
                 post = self._inbox.get(timeout=wait_s)
             except queue.Empty:

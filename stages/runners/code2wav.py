@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.host.deadlines import LEAD_S, DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import LEAD_S, RESERVE_S, DeadlineScheduler, Playback
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.cuda_graphs import Graphs
@@ -21,7 +21,7 @@ from omnistage.stages.tensorrt.code2wav import EngineCode2Wav
 from omnistage.stages.tensorrt.settings import BackendSettings
 from omnistage.stages.torch_internals import copy_each
 
-_LOW_WATER_S = 0.3  # a player with more than this left waits for a chunk of the largest size
+_STREAMS_FOR_A_FIRST_FRAME = 56
 _MOST_STREAMS = 64  # of a step
 
 
@@ -43,7 +43,7 @@ def _ready_at(playback: Playback, waiting: int, first_frames: int) -> float:
         return 0
     if playback.dry_at is None:
         return 0 if playback.has_listener and waiting >= first_frames else math.inf
-    return playback.dry_at - (_LOW_WATER_S if waiting > 1 else LEAD_S)
+    return playback.dry_at - min(RESERVE_S, LEAD_S * waiting)  # so each chunk is about as long as what the player has
 
 
 def _chunk_frames(playback: Playback, waiting: int, ended: bool, first_frames: int) -> int:
@@ -112,8 +112,7 @@ class Code2WavRunner(Runner):
     def step(self, jobs: list[Job]) -> bool | Defer:
         """Decodes a chunk of the stream with the earliest deadline, and of others whose chunks are as long."""
         now = time.monotonic()
-        # A first chunk lasts at least a frame. Among other streams the next may be slow to come, so it lasts two.
-        first_frames = 1 if len(jobs) == 1 and not self._model.missing_samples else 2
+        first_frames = self._first_frames(len(jobs))
         ready: dict[Job, int] = {}
         next_ready_at = math.inf
         for job in jobs:
@@ -137,6 +136,12 @@ class Code2WavRunner(Runner):
         self._decode_chunk(batch[: self._largest_batch(frames)], frames)
         self._scheduler.release()
         return True
+
+    def _first_frames(self, num_streams: int) -> int:
+        """A first chunk is all that a new player has. The more streams there are, the later the next may come."""
+        if num_streams == 1 and not self._model.missing_samples:
+            return 1
+        return next(frames for frames in (2, 4, 8) if frames >= min(8, num_streams / _STREAMS_FOR_A_FIRST_FRAME))
 
     def _largest_batch(self, frames: int) -> int:
         return min(self._max_batch, _MOST_STREAMS, STEP_FRAMES // frames)

@@ -15,8 +15,9 @@ from omnistage.stages.host.runner import Declaration, Input, Job, Runner, StageC
 from omnistage.stages.loading.checkpoint import read_config
 from omnistage.stages.loading.hub import fetch_checkpoint
 from omnistage.stages.media import isolated
+from omnistage.stages.media.recording import Recording
 from omnistage.stages.media.voice_activity import FRAME, RATE
-from omnistage.stages.request.chunks import AudioTrack, Segment, Transcript, TranscriptChunk
+from omnistage.stages.request.chunks import AudioTrack, Medium, Segment, Transcript, TranscriptChunk
 from omnistage.stages.request.options import Style, parse_options
 from omnistage.stages.runners.track_cache import TrackCache
 from omnistage.stages.speech.hearing.engine import AsrEngine, AsrRequest
@@ -135,9 +136,7 @@ class WhisperListener(Runner):
                 recordings.append((np.zeros(FRAME, np.float32), ()))
                 continue
             try:
-                recordings.append(
-                    isolated.decode_track(medium.data, RATE, self._limits, medium.audio_track, medium.span)
-                )
+                recordings.append(self._decoded(medium))
             except InputError as error:
                 raise error.within(f"audio {number}") from None
             seconds = sum(len(samples) for samples, _ in recordings) / RATE
@@ -179,6 +178,11 @@ class WhisperListener(Runner):
 
     def metrics(self) -> dict[str, float]:
         return {"encoder_audio_seconds_total": self._seconds}
+
+    def _decoded(self, medium: Medium) -> tuple[np.ndarray, tuple[AudioTrack, ...]]:
+        if isinstance(medium, Recording):  # a caller is waiting, and a worker process would take longer than Whisper
+            return medium.samples(RATE).astype(np.float32), ()
+        return isolated.decode_track(medium.data, RATE, self._limits, medium.audio_track, medium.span)
 
     def _checked(self, style: Style) -> Style:
         asked = [style.language] if style.language else style.transcript_languages

@@ -1,5 +1,6 @@
 """Deadline scheduling, with no GPU: its rules, the claims between processes, and whole loads on a simulated GPU."""
 
+import itertools
 import math
 import random
 import subprocess
@@ -13,8 +14,9 @@ import pytest
 
 from omnistage.stages import Declaration, Runner, Wait
 from omnistage.stages.host import deadlines, gpu_claims
-from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, RESERVE_S, DeadlineScheduler, Playback
 from omnistage.stages.host.gpu_claims import GpuClaims
+from omnistage.stages.host.messages import Cancel
 from omnistage.stages.host.runner import Defer
 from omnistage.stages.runners.engine_pacing import EnginePacer
 from support.harness import Bench, commands
@@ -35,16 +37,17 @@ def playing(seconds):
     return playback
 
 
-def test_a_listener_is_due_now_until_its_first_chunk_and_then_shortly_before_it_runs_dry(clock):
+def test_a_listener_is_due_now_until_its_first_chunk_and_then_ever_earlier_before_it_runs_dry(clock):
     playback = Playback(True)
     playback.serve(0.08)
     assert playback.deadline(100) == 100
     playback.serve(0.16)
-    playback.serve(1)
-    assert playback.deadline(100) == pytest.approx(101 - LEAD_S)
+    assert playback.deadline(100) == pytest.approx(100.16 - LEAD_S)
+    playback.serve(3)
+    assert playback.deadline(100) == pytest.approx(103 - RESERVE_S)
     clock.now = 105  # a player that has stalled does not skip what it missed
-    playback.serve(1.5)
-    assert playback.deadline(105) == pytest.approx(105.5 - LEAD_S)
+    playback.serve(3.5)
+    assert playback.deadline(105) == pytest.approx(105.5 - RESERVE_S)
     assert Playback(False).deadline(100) == math.inf
 
 
@@ -136,6 +139,27 @@ def test_the_host_steps_again_when_the_runner_is_ready_and_after_a_defer_also_on
         ready.set()
         bench.result("second")
     assert bench.finished["second"].ending == "done"
+
+
+def test_an_inbox_that_is_never_empty_does_not_hold_up_the_next_step():
+    class Quick(Runner):
+        declaration = Declaration(name="quick", prepares=False)
+
+        def step(self, jobs):
+            taken_before_the_step.append(len(taken))
+            jobs[0].finish()
+
+    def endless():
+        taken.append(1)
+        if len(taken) < 1000:
+            bench.host.post(endless())
+        yield Cancel("nobody")
+
+    taken, taken_before_the_step = [], []
+    with Bench(Quick()) as bench:
+        bench.host.post(itertools.chain(commands("job", {}, []), endless()))
+        bench.result("job")
+    assert taken_before_the_step == [1]
 
 
 def arriving(rate, seconds):

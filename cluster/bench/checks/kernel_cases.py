@@ -237,7 +237,7 @@ def _sampling(inputs: _Inputs) -> Iterator[Case]:
         tables.num_computed[1:] = inputs.ints(5, 17, 40)
         tables.next_tokens[1:, 0] = inputs.ints(7, 8, 9)
         tables.block_table[1:] = inputs.ints(*range(1, 13)).view(3, 4)
-        tables.token_counts[:, ::3] = 2
+        tables.token_counts.zero_()[:, ::3] = 2
         for name, value in {"temperature": 0.5, "top_k": 20, "top_p": 1, "repetition_penalty": 2, "seed": 11}.items():
             getattr(tables.params, name).fill_(value)
         return tables

@@ -13,7 +13,7 @@ from omnistage.stages.runners.code2wav import Code2WavRunner
 from omnistage.stages.runners.talkers import Qwen3OmniTalkerRunner, Qwen25OmniTalkerRunner
 from omnistage.stages.runners.token2wav import Token2WavRunner
 from support import tiny
-from support.harness import Bench, Chunks, run_all, run_one
+from support.harness import Bench, Chunks, commands, run_all, run_one
 from support.models import (
     backbone,
     checkpoint,
@@ -216,12 +216,16 @@ def test_streamed_code2wav_equals_the_unchunked_forward_in_a_batch_of_new_and_ol
     folder, model = checkpoint("qwen3_omni")
     codes = [torch.randint(128, (n, 4), generator=torch.Generator().manual_seed(n)) for n in (1, 3, 37, 50, 12)]
     requests = [({"codes": Chunks(each.tolist())}, ["audio"]) for each in codes]
-    results = run_all(Code2WavRunner(context(folder)), requests, cap=3)
+    with Bench(Code2WavRunner(context(folder)), cap=3) as bench:
+        for job, request in enumerate(requests):
+            bench.host.post(commands(str(job), *request, has_listener=job != 2))
+        results = [bench.result(str(job)) for job in range(len(requests))]
     for each, result in zip(codes, results):
         assert len(joined(result)) == 1920 * len(each) - 555
         assert relative_error(joined(result), model.code2wav(each.T[None]).flatten()) < 1e-4
     lengths = [len(chunk.samples) for chunk in results[3]["audio"][:-1]]
     assert lengths == sorted(lengths) and 1920 <= lengths[0] < lengths[-1]
+    assert len(results[2]["audio"]) == 3  # with no listener, every chunk is as long as can be
 
 
 def test_streamed_token2wav_is_as_long_as_one_piece_and_near_it():
