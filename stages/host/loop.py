@@ -1,5 +1,6 @@
 """The step loop that every stage runs. It looks only at the jobs whose state has changed."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -17,7 +18,7 @@ from omnistage.stages.host.runner import Defer, Job, JobLog, Runner, Wait
 from omnistage.stages.host.stopwatch import StepClock, Stopwatch, Times
 
 log = logging.getLogger(__name__)
-_POLL_S = 0.0002
+_POLL_S = 0.0003
 _NO_WAIT = Wait(0)
 
 
@@ -138,13 +139,13 @@ class Host:
 
         It takes only what is there already, or the preparations of a burst would hold the next step up to their end.
         """
-        for _ in range(max(self._inbox.qsize(), wait_s != 0)):
-            try:
-                post = self._inbox.get(timeout=wait_s)
-            except queue.Empty:
-                break
-            wait_s = 0
-            self._num_posts += 1
+        posts = []
+        if wait_s != 0:
+            with contextlib.suppress(queue.Empty):
+                posts.append(self._inbox.get(timeout=wait_s))
+        posts += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        self._num_posts += len(posts)
+        for post in posts:
             if post is None:
                 return False
             if isinstance(post, Preparation):  # it has ended, or has proved slow

@@ -14,7 +14,6 @@ from omnistage.stages.host.deadlines import Playback
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.llm.sampling.seeds import hashed_seed, pick_seed
-from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.request.options import SamplingParams, TalkerSampling, parse_options
 from omnistage.stages.runners.engine_pacing import EnginePacer
@@ -157,7 +156,7 @@ class SpeechRunner(Runner):
         talker = self._talker
         sampling = job.state.sampling
         longest = self.engine.runner.max_length
-        if len(talker_prompt.embeds) >= longest:
+        if talker_prompt.positions.shape[1] >= longest:
             raise PromptTooLongError(f"the prompt passes the talker's max_model_len, which is {longest}")
         seed = pick_seed(sampling.seed)  # no other stage's noise may repeat the thinker's
         params = SamplingParams(
@@ -254,9 +253,8 @@ class _TalkerRunner(SpeechRunner):
         turn: _Turn = job.state
         first = turn.text[turn.start]
         turn.given = turn.start + 1
-        hidden = upload(job.value("hidden"), talker.model.device, talker.model.dtype)
         voice = job.value("voice", talker.voices[0])
-        return self._start(job, talker.build_prompt(job.value("prompt_ids"), hidden, first, voice))
+        return self._start(job, talker.build_prompt(job.value("prompt_ids"), job.value("hidden"), first, voice))
 
 
 def _declare(name: str, predictor: bool) -> Declaration:

@@ -12,6 +12,7 @@ from torch import Tensor
 from omnistage.stages.errors import InputError, PromptTooLongError, listed, quoted
 from omnistage.stages.families.qwen3_tts.published import TtsConfig, parsed
 from omnistage.stages.llm.config import llama_config
+from omnistage.stages.llm.engine.request import Media
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from omnistage.stages.prompts.chat import ChatTemplate
 from omnistage.stages.request.chunks import SpeakerCodes
 from omnistage.stages.request.options import Style
 from omnistage.stages.speech.talking.predictor import CodePredictor
-from omnistage.stages.speech.talking.talker import CodecTalker, TalkerPrompt
+from omnistage.stages.speech.talking.talker import NO_CODE, CodecTalker, TalkerPrompt
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary
 _TASKS = {"base": "Base", "custom_voice": "CustomVoice", "voice_design": "VoiceDesign"}
@@ -138,30 +139,31 @@ class TtsTalker(CodecTalker):
         text_ids = [*voice_prompt.ref_text_ids, *text, config.tts_eos_token_id]
         pad = config.tts_pad_token_id
         pads = 1 if voice_prompt.clone else 1 + len(text_ids)
-        codes = self.model.embed(
-            upload([*voice_prompt.codes, *[talker.codec_pad_id] * pads, talker.codec_bos_id], device)
-        )
         clone = voice_prompt.clone
-        if clone:
-            speaker = upload(clone.speaker[None], device, codes.dtype)
-            frames = upload(clone.frames, device)
-            parts = [codes[:-2], speaker, codes[-2:]]
-            if len(frames):
-                parts.append(self.embed_frames(frames))
-            codes = torch.cat(parts)
+        codes = [NO_CODE] * len(voice_prompt.preamble) + voice_prompt.codes
+        speaker_at = len(codes)
+        codes += [NO_CODE] * bool(clone) + [talker.codec_pad_id] * pads + [talker.codec_bos_id]
+        frames_at = len(codes)
+        codes += [NO_CODE] * len(clone.frames if clone else ())
         ids = [
             *voice_prompt.preamble,
             *[pad] * (len(voice_prompt.codes) + bool(clone)),
             config.tts_bos_token_id,
             *text_ids,
         ]
-        length = len(voice_prompt.preamble) + len(codes)
-        inputs = self._embed_text(upload(ids[:length] + [pad] * (length - len(ids)), device))
-        inputs[len(voice_prompt.preamble) :] += codes
-        return TalkerPrompt(inputs, np.tile(np.arange(length), (3, 1))), ids[length:]
+        length = len(codes)
+        beside = ids[:length] + [pad] * (length - len(ids))
+        media = None
+        if clone:
+            at = np.array([speaker_at, *range(frames_at, length)])
+            parts = [upload(clone.speaker[None], device, self.model.dtype)]
+            if len(clone.frames):
+                parts.append(self.embed_frames(upload(clone.frames, device)))
+            media = Media(at, self.inputs(torch.cat(parts), upload(np.take(beside, at), device), None)[:, None])
+        return TalkerPrompt(beside, codes, np.tile(np.arange(length), (3, 1)), media), ids[length:]
 
-    def inputs(self, frames: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
-        return self.embed_frames(frames) + self._embed_text(text_ids)
+    def inputs(self, audio_embeds: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
+        return audio_embeds + self._embed_text(text_ids)
 
     def _embed_text(self, ids: Tensor) -> Tensor:
         return F.linear(F.silu(F.linear(self._text_embedding[ids], *self._up)), *self._down)

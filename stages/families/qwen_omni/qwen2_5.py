@@ -11,6 +11,7 @@ from omnistage.stages.encoders.qwen_audio import QwenAudio
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, lm_head_of
 from omnistage.stages.families.qwen_omni.vision import OmniVision
 from omnistage.stages.llm.config import llama_config, sectioned_axes
+from omnistage.stages.llm.engine.request import Media
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint
@@ -82,17 +83,19 @@ class Qwen25OmniTalker(Talker):
         ending = [TextToken(self._start_ids[voice]), first]
         ending_hidden = self.text_hidden(ending)
         assert ending_hidden is not None
+        hidden = upload(hidden, device, self.model.dtype)
         states = torch.cat([hidden, ending_hidden + self.model.embed(upload(codes, device))])
         text_ids = upload(np.append(prompt.ids, [token.id for token in ending]), device)
         is_text = upload(np.append(~prompt.is_embed, [True, True]), device, torch.bool)
         inputs = F.linear(states, *self._projection) + self._text_embeds[text_ids] * is_text[:, None]
         positions = np.concatenate([prompt.positions, np.tile(prompt.positions.max() + np.arange(1, 3), (3, 1))], 1)
         cache_ids = cache_ids_of(prompt, np.arange(len(prompt.ids)))
-        return TalkerPrompt(inputs, positions, [*codes, talker.tts_codec_mask_token_id], cache_ids)
+        media = Media(np.arange(len(inputs)), inputs[:, None])
+        return TalkerPrompt((), (), positions, media, [*codes, talker.tts_codec_mask_token_id], cache_ids)
 
-    def inputs(self, frames: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
+    def inputs(self, audio_embeds: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
         assert text_hidden is not None
-        return F.linear(self.embed_frames(frames) + text_hidden, *self._projection) + self._text_embeds[text_ids]
+        return F.linear(audio_embeds + text_hidden, *self._projection) + self._text_embeds[text_ids]
 
 
 FAMILY = Family(

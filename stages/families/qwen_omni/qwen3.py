@@ -10,13 +10,21 @@ from omnistage.stages.errors import InputError
 from omnistage.stages.families.family import RANDOM_WEIGHTS, Family, lm_head_of
 from omnistage.stages.families.qwen_omni.vision import OmniVision
 from omnistage.stages.llm.config import interleaved_axes, llama_config
+from omnistage.stages.llm.engine.request import Media
 from omnistage.stages.llm.model import Layout, Model
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint
 from omnistage.stages.request.chunks import PromptIds
 from omnistage.stages.request.generation_config import GenerationConfig
 from omnistage.stages.speech.talking.predictor import CodePredictor
-from omnistage.stages.speech.talking.talker import Talker, TalkerPrompt, TextToken, cache_ids_of, projected_embeddings
+from omnistage.stages.speech.talking.talker import (
+    NO_CODE,
+    Talker,
+    TalkerPrompt,
+    TextToken,
+    cache_ids_of,
+    projected_embeddings,
+)
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary
 
@@ -90,25 +98,27 @@ class Qwen3OmniTalker(Talker):
             raise InputError("to be spoken, the reply must be in an assistant's turn")
         user_indexes = np.flatnonzero(ids[np.minimum(turn + 1, len(ids) - 1)] == config.user_token_id)
         ending = [*[self.pad_id] * 4, config.tts_bos_token_id, first.id]
-        inputs = self._text_embeds[upload(np.concatenate([ids[user_indexes], ids[header], ending]), device)]
-        media = np.flatnonzero(prompt.is_embed[user_indexes])
-        if len(media):
-            among_media = prompt.is_embed.cumsum()[user_indexes[media]] - 1
-            inputs[upload(media, device)] = self._from_hidden(hidden[upload(among_media, device)])
+        text_ids = [*ids[user_indexes].tolist(), *ids[header].tolist(), *ending]
         thinking = talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id
         codes = [*thinking, talker.speaker_id[voice], talker.codec_pad_id, talker.codec_bos_id]
-        inputs[-len(codes) :] += self.model.embed(upload(codes, device))
+        codes = [NO_CODE] * (len(text_ids) - len(codes)) + codes
+        at = np.flatnonzero(prompt.is_embed[user_indexes])
+        media = None
+        if len(at):
+            among_media = upload(prompt.is_embed.cumsum()[user_indexes[at]] - 1, device)
+            media = Media(at, self._from_hidden(upload(hidden, device, self.model.dtype)[among_media])[:, None])
 
         positions = []
         start = 0.0
         for run in np.split(user_indexes, np.flatnonzero(np.diff(user_indexes) > 1) + 1) if len(user_indexes) else ():
             positions.append(prompt.positions[:, run] - prompt.positions[0, run[0]] + start)
             start = positions[-1].max() + 1
-        positions.append(np.tile(start + np.arange(len(inputs) - len(user_indexes)), (3, 1)))
-        return TalkerPrompt(inputs, np.concatenate(positions, 1), cache_ids=cache_ids_of(prompt, user_indexes))
+        positions.append(np.tile(start + np.arange(len(text_ids) - len(user_indexes)), (3, 1)))
+        cache_ids = cache_ids_of(prompt, user_indexes)
+        return TalkerPrompt(text_ids, codes, np.concatenate(positions, 1), media, cache_ids=cache_ids)
 
-    def inputs(self, frames: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
-        return self.embed_frames(frames) + self._text_embeds[text_ids]
+    def inputs(self, audio_embeds: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
+        return audio_embeds + self._text_embeds[text_ids]
 
 
 FAMILY = Family(

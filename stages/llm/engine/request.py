@@ -28,6 +28,11 @@ class Media:
     at: np.ndarray  # ascending indexes into the prompt
     embeds: Tensor  # [tokens, 1 + deepstack layers, hidden]
 
+    def within(self, start: int, stop: int) -> list[tuple[np.ndarray, Tensor]]:
+        """As `Sequence.embeds_in` gives them."""
+        first, last = np.searchsorted(self.at, (start, stop))
+        return [(self.at[first:last] - start, self.embeds[first:last])] if first < last else []
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -110,12 +115,7 @@ class Request(Sequence):
         return self.token_ids[start:stop]
 
     def embeds_in(self, start: int, stop: int) -> list[tuple[np.ndarray, Tensor]]:
-        found = []
-        for media in self.media:
-            first, last = np.searchsorted(media.at, (start, stop))
-            if first < last:
-                found.append((media.at[first:last] - start, media.embeds[first:last]))
-        return found
+        return [found for media in self.media for found in media.within(start, stop)]
 
     def next_tokens(self) -> list[int]:
         return self.token_ids[-1:]

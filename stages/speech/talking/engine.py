@@ -17,7 +17,11 @@ from omnistage.stages.llm.engine.sequence import Sequence
 from omnistage.stages.llm.engine.slot_table import SlotWrites
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.request.options import SamplingParams
-from omnistage.stages.speech.talking.talker import CodecTalker, TalkerPrompt, TextToken
+from omnistage.stages.speech.talking.talker import NO_CODE, CodecTalker, TalkerPrompt, TextToken
+
+
+def _code_radix(talker: CodecTalker) -> int:
+    return talker.model.config.vocab_size - NO_CODE
 
 
 class Speech(Sequence):
@@ -55,15 +59,25 @@ class Speech(Sequence):
         has_frame = self.num_sampled > len(self.text_read)
         return has_frame and bool(self.text or self.text_ended)
 
+    def prefill_ids(self, start: int, stop: int) -> list[int]:
+        """Each holds a position's text token and its code."""
+        radix = _code_radix(self._talker)
+        pairs = zip(self._prompt.text_ids[start:stop], self._prompt.codes[start:stop])
+        ids = [text_id * radix + code - NO_CODE for text_id, code in pairs]
+        return ids + [0] * (stop - start - len(ids))
+
     def embeds_in(self, start: int, stop: int) -> list[tuple[np.ndarray, Tensor]]:
-        embeds = self._prompt.embeds[start:stop]
+        found = self._prompt.media.within(start, stop) if self._prompt.media else []
         if stop > self.prompt_length:  # it was pre-empted
-            own = slice(max(0, start - self.prompt_length), stop - self.prompt_length)
+            talker = self._talker
+            first = max(start, self.prompt_length)
+            own = slice(first - self.prompt_length, stop - self.prompt_length)
             text = self.text_read[own]
-            frames = upload(self.frames[own], embeds.device)
-            text_ids = upload([token.id for token in text], embeds.device)
-            embeds = torch.cat([embeds, self._talker.inputs(frames, text_ids, self._talker.text_hidden(text))])
-        return [(np.arange(stop - start), embeds[:, None])]
+            audio_embeds = talker.embed_frames(upload(self.frames[own], talker.model.device))
+            text_ids = upload([token.id for token in text], talker.model.device)
+            embeds = talker.inputs(audio_embeds, text_ids, talker.text_hidden(text))
+            found.append((np.arange(first - start, stop - start), embeds[:, None]))
+        return found
 
     def next_tokens(self) -> list[int]:
         return self.frames[-1] if self.frames else []
@@ -94,10 +108,16 @@ class TalkerModelRunner(ModelRunner):
             self._text_hidden[slots] = hidden
 
     def _embed_inputs(self, tokens: ScheduledTokens, inputs: ModelInputs) -> Tensor:
-        """A prefill's are all given, and replace these."""
+        talker = self._talker
         next_tokens = self.slots.tensors.next_tokens[tokens.slots]
+        is_prefill = tokens.indexes >= 0
+        radix = _code_radix(talker)
+        codes = tokens.token_ids % radix + NO_CODE
+        code_embeds = self.model.embed(codes.clamp_min(0)) * (codes != NO_CODE)[:, None]
+        audio_embeds = torch.where(is_prefill[:, None], code_embeds, talker.embed_frames(next_tokens[:, :-1]))
+        text_ids = torch.where(is_prefill, tokens.token_ids // radix, next_tokens[:, -1])
         text_hidden = None if self._text_hidden is None else self._text_hidden[tokens.slots]
-        return self._talker.inputs(next_tokens[:, :-1], next_tokens[:, -1], text_hidden)
+        return talker.inputs(audio_embeds, text_ids, text_hidden)
 
     def _sample_tokens(self, rows: SampleRows, counters: Tensor, logits: Tensor, normed: Tensor) -> Tensor:
         first_codes = super()._sample_tokens(rows, counters, logits + self._talker.suppress_bias, normed)

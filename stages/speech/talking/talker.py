@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.attention import BLOCK_SIZE
+from omnistage.stages.llm.engine.request import Media
 from omnistage.stages.llm.model import Model
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.loading.checkpoint import Checkpoint
 from omnistage.stages.request.chunks import PromptIds
 from omnistage.stages.speech.talking.predictor import CodePredictor
 
+NO_CODE = -1
 _EMBEDDING_PIECE = 16384  # tokens
 
 
@@ -29,10 +31,15 @@ class TextToken(NamedTuple):
 
 @dataclass(frozen=True)
 class TalkerPrompt:
-    """The talker's own prompt."""
+    """The talker's own prompt. A position's input is made of a text token and a code, unless `media` gives it.
 
-    embeds: Tensor  # [positions, hidden], on the device
+    The step embeds those, since a few launches for each request would hold a burst up for longer than its prefill.
+    """
+
+    text_ids: Sequence[int]
+    codes: Sequence[int]  # or `NO_CODE`
     positions: np.ndarray
+    media: Media | None = None  # on the device
     penalised: list[int] = field(default_factory=list)  # codes that the repetition penalty starts with
     cache_ids: list[int] = field(default_factory=list)  # of its first positions, for the prefix cache
 
@@ -72,8 +79,8 @@ class CodecTalker(ABC):
         return self.predictor.num_codes if self.predictor else 1
 
     @abstractmethod
-    def inputs(self, frames: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
-        """The input embeddings [rows, hidden], from [rows, codes], [rows] and [rows, text_hidden_size]."""
+    def inputs(self, audio_embeds: Tensor, text_ids: Tensor, text_hidden: Tensor | None) -> Tensor:
+        """The input embeddings [rows, hidden], from [rows, width], [rows] and [rows, text_hidden_size]."""
 
     def embed_frames(self, frames: Tensor) -> Tensor:
         first_embeds = self.model.embed(frames[:, 0])

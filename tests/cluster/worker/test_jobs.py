@@ -35,6 +35,7 @@ class Twice(Runner):
         self.opened = []
 
     def open(self, job):
+        time.sleep(0.02)  # so that the second stage starts measurably later
         self.opened.append((job.id, list(job.inputs["in"].chunks)))
 
     def step(self, jobs):

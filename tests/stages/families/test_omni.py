@@ -162,9 +162,9 @@ def test_the_talker_starts_on_one_token_waits_for_the_next_and_is_freed_by_a_han
     inputs = talker_inputs(thought, speaker.voice, GREEDY)
     first, second, *_ = inputs.pop("embeds")
     with Bench(speaker.talker) as bench:
-        bench.host.post([Open("a", (*inputs, "embeds"), frozenset(["codes"]))])
-        bench.host.post([Chunk("a", name, 0, v[0] if isinstance(v, Chunks) else v) for name, v in inputs.items()])
-        bench.host.post([Chunk("a", "embeds", 0, first)])
+        opening = Open("a", (*inputs, "embeds"), frozenset(["codes"]))
+        firsts = [Chunk("a", name, 0, v[0] if isinstance(v, Chunks) else v) for name, v in inputs.items()]
+        bench.host.post([opening, *firsts, Chunk("a", "embeds", 0, first)])
         bench.until(lambda: len(bench.chunks["a"]["codes"]) == 1)
         bench.host.post([Chunk("a", "embeds", 1, second)])
         bench.until(lambda: len(bench.chunks["a"]["codes"]) == 2)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from omnistage.stages.errors import ConfigError
 from omnistage.stages.host.messages import Chunk, End, Open
+from omnistage.stages.host.request_meta import RequestMeta
 from omnistage.stages.request.chunks import Medium, Reference, Text
 from omnistage.stages.runners.tts_codec import ClonerRunner, VocoderRunner
 from omnistage.stages.runners.tts_talker import TtsTalkerRunner
@@ -118,7 +119,9 @@ def test_the_waveform_streams_from_its_first_frame(folder, case):
     first, *others = (Chunk("a", "codes", *each) for each in enumerate(theirs["codes"].tolist()))
     with Bench(runner(VocoderRunner, folder / CASES[case][0])) as bench:
         given = [Chunk("a", name, 0, value) for name, [value] in clone.items()]
-        bench.host.post([Open("a", ("codes", *clone), frozenset(["audio"])), *given, first])
+        bench.host.post(
+            [Open("a", ("codes", *clone), frozenset(["audio"]), RequestMeta(has_listener=True)), *given, first]
+        )
         bench.until(lambda: bench.chunks["a"]["audio"])
         assert_same_sound(bench.chunks["a"]["audio"], theirs["waveform"][:1920])
         for command in (*others, End("a", "codes")):
