@@ -94,10 +94,11 @@ class SmolVlmVision(VisionEncoder):
         from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
         pixels = pixel_bytes(image, self.device)
-        scaled = get_resize_output_image_size(pixels, side)
-        whole_tiles = self._in_whole_tiles(*scaled, tile)
+        height, width = get_resize_output_image_size(pixels, side)
+        whole_tiles = self._in_whole_tiles(height, width, tile)
         ids = self._ids({"rows": [[whole_tiles[0] // tile]], "cols": [[whole_tiles[1] // tile]]})
-        return EncoderInput({"pixels": pixels, "sizes": torch.tensor([scaled, whole_tiles, (tile, tile)])}, ids)
+        sizes = torch.tensor([(height, width), whole_tiles, (tile, tile)])
+        return EncoderInput({"pixels": pixels, "sizes": sizes}, ids)
 
     @staticmethod
     def _in_whole_tiles(height: int, width: int, tile: int) -> tuple[int, int]:
