@@ -185,8 +185,9 @@ class _EncoderRunner(Runner):
                 state.finish_tags.append(tag)
             state.pending += steps
             if state.feed.is_exhausted:
+                if not state.pending:
+                    state.outputs = self._finished(state, state.outputs)
                 state.feed = None
-                self._finish_if_done(state)
 
     def estimate_step(self, jobs: list[Job]) -> float:
         self._read_feeds(jobs)  # here, so that the step is no larger than its estimate
@@ -279,22 +280,25 @@ class _EncoderRunner(Runner):
         """Returns the number of embeddings that it made."""
         page = state.pending[0]
         embeds = tiles.encode(page, len(state.tile_embeds), state.cache_salt)
-        state.tile_embeds.append(embeds)
-        if len(state.tile_embeds) == len(page.inputs["tiles"]):
-            self._add(state, self.encoder.make_output(page, state.page_key(0), torch.cat(state.tile_embeds)))
+        if len(state.tile_embeds) + 1 < len(page.inputs["tiles"]):
+            state.tile_embeds.append(embeds)
+        else:
+            self._add(state, self.encoder.make_output(page, state.page_key(0), torch.cat([*state.tile_embeds, embeds])))
             state.tile_embeds.clear()
         return len(embeds)
 
     def _add(self, state: _MediumState, output: EncoderOutput) -> None:
-        state.outputs.append(output)
+        """The state changes last, since a step that raises is tried again."""
+        outputs = [*state.outputs, output]
+        is_last = len(state.pending) == 1 and not state.feed
+        state.outputs = self._finished(state, outputs) if is_last else outputs
         del state.pending[0]
         del state.finish_tags[0]
-        self._finish_if_done(state)
 
-    def _finish_if_done(self, state: _MediumState) -> None:
-        if state.is_done:
-            state.outputs = self.encoder.finish(state.medium, state.outputs)
-            self._cache.put(state.key, state.outputs)
+    def _finished(self, state: _MediumState, outputs: list[EncoderOutput]) -> list[EncoderOutput]:
+        finished = self.encoder.finish(state.medium, outputs)
+        self._cache.put(state.key, finished)
+        return finished
 
     def metrics(self) -> Mapping[str, float]:
         cache = self._cache

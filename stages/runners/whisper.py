@@ -168,8 +168,11 @@ class WhisperListener(Runner):
         for asr_request in [asr_request for asr_request in self._running if asr_request.done]:
             self._running.pop(asr_request).state.num_slots -= 1
         for job in jobs:
-            self._settle(job.state)
-            self._emit(job)
+            try:
+                self._settle(job.state)
+                self._emit(job)
+            except Exception as error:  # a part may have left its queue, so another try would leave it out
+                job.fail(error)
         return True
 
     def close(self, job: Job) -> None:

@@ -11,6 +11,7 @@ import transformers
 
 from omnistage.cluster.bench.accuracy import long_clips
 from omnistage.stages.errors import InputError
+from omnistage.stages.host.runner import Job
 from omnistage.stages.loading.checkpoint import Checkpoint
 from omnistage.stages.prompts.assembly import with_media
 from omnistage.stages.request.chunks import Medium, Segment, Transcript, Video
@@ -160,3 +161,28 @@ def test_smolvlm2_reads_a_sign_that_shows_for_ten_seconds_of_twenty_minutes():
         inputs = {"prompt": messages, "image": [encoded(runner, video)]}
         said = text(run_one(llm, inputs | {"sampling": {"max_tokens": 24, "temperature": 0}}, ["text"]))
         assert event.word in said.upper(), said
+
+
+@pytest.mark.parametrize("has_feed", [True, False])
+def test_a_step_that_failed_to_join_a_clip_is_tried_again_and_sends_no_loose_frames(monkeypatch, has_feed):
+    runner = VisionRunner(context(checkpoint("qwen2_5_vl")[0]))
+    runner._feeds = threading.Semaphore(int(has_feed))
+    video = Film(moving_cat(8)).medium
+    expected = encoded(vision("qwen2_5_vl"), video)[0]
+    outbox = []
+    job = Job("clip", ["video"], ["embeds"], outbox)
+    job.inputs["video"].chunks.append([video])
+    runner.prepare(job)
+    runner.open(job)
+
+    def run():
+        while not job.ending:
+            runner.estimate_step([job])
+            runner.step([job])
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(runner.encoder, "finish", lambda medium, steps: 1 / 0)
+        run()
+    run()
+    [[found]] = outbox[0].value
+    np.testing.assert_allclose(found.embeds, expected.embeds, atol=1e-5)

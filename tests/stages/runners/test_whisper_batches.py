@@ -10,7 +10,7 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 from omnistage.stages.errors import StageError
 from omnistage.stages.host.messages import Cancel
-from omnistage.stages.host.runner import StageContext
+from omnistage.stages.host.runner import Job, StageContext
 from omnistage.stages.loading.hub import fetch_checkpoint
 from omnistage.stages.media.voice_activity import RATE
 from omnistage.stages.request.chunks import SAMPLE_RATE, Medium, Segment, Word
@@ -176,6 +176,19 @@ def test_a_short_sound_overtakes_a_long_one_whose_cancelling_frees_its_places(lo
         bench.host.post([Cancel("long")])
         bench.result("long")
     assert not runner._running and not runner.engine._seqs
+
+
+def test_a_window_whose_segments_cannot_be_made_fails_its_job_and_not_the_step(monkeypatch):
+    """The host would try the step again, and by then the window has left its queue."""
+    runner = listener()
+    monkeypatch.setattr(runner, "_segments", lambda request, part: 1 / 0)
+    job = Job("job", ["audio"], ["segments"], [])
+    job.inputs["audio"].chunks.append([Medium(recorded(spoken(STORY[2])))])
+    runner.prepare(job)
+    while not job.ending:
+        runner.step([job])
+    runner.close(job)
+    assert isinstance(job.error, ZeroDivisionError)
 
 
 def test_a_step_that_fails_ends_its_requests_and_not_the_listener(monkeypatch):
