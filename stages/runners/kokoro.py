@@ -109,7 +109,7 @@ class KokoroTalker(SentenceTalker):
             name: KokoroVoice(path, model, vocabulary) if path.suffix == ".bin" else PiperVoice(path, context.threads)
             for name, path in paths.items()
         }
-        super().__init__(voices)
+        super().__init__(voices, context.gpu_claims)
 
 
 RUNNERS = [KokoroTalker]

@@ -1,6 +1,7 @@
 """What the talkers share whose voices say a sentence's phonemes in one pass."""
 
 import re
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from omnistage.stages.host.runner import Declaration, Input, Job, Runner
+from omnistage.stages.host.deadlines import DeadlineScheduler, Playback
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner
 from omnistage.stages.prompts.speakable.english import grammars
 from omnistage.stages.prompts.speakable.languages import VoiceChooser, VoicedSentence, identifier
 from omnistage.stages.prompts.speakable.sentences import PAUSE_S, first_sentence, sentences
@@ -19,6 +21,7 @@ from omnistage.stages.speech.talking.alignment import word_spans
 
 # A pass's time and memory grow faster than its length. This is about the longest sentence of prose.
 _MAX_PHONEMES = 320
+_PLAIN_WORD = re.compile("[a-z]+")
 DECLARATION = Declaration(
     name="",
     kind="iterative",
@@ -55,6 +58,7 @@ class _Piece(NamedTuple):
 class _Speech:
     chooser: VoiceChooser
     speed: float
+    playback: Playback  # with no listener, that of an imagined one
     unsaid: str = ""
     lines: deque[VoicedSentence] = field(default_factory=deque)  # whole sentences that wait for their turn
     voice: str = ""  # of the sentence under way
@@ -66,8 +70,11 @@ class _Speech:
 
 
 class SentenceTalker(Runner):
-    def __init__(self, voices: Mapping[str, Voice]) -> None:
+    def __init__(self, voices: Mapping[str, Voice], gpu_claims: str = "") -> None:
         self._voices = voices
+        self._scheduler = DeadlineScheduler(gpu_claims)
+        # Jobs with no listener wait as one, or a listener would wait for a sentence of each.
+        self._unheard = Playback(has_listener=False)
         self.declaration = replace(self.declaration, voices=tuple(voices))
         self._languages = {name: language_code(voice.espeak_voice) for name, voice in voices.items()}
         identifier()  # loaded now, so that no request waits for it
@@ -78,47 +85,69 @@ class SentenceTalker(Runner):
         """A client's own text can be refused before any of it is said. An LLM's reply is already streaming."""
         style = parse_options(Style, job.value("style"))
         chooser = VoiceChooser(self._languages, job.value("voice", self.declaration.voices[0]))
-        job.state = _Speech(chooser, style.speed)
+        job.state = _Speech(chooser, style.speed, Playback(has_listener=True, first_chunk_s=0))
         text = job.value("text")
         if isinstance(text, GivenText):  # with an LLM's reply, `language` is that of the question, for the listener
             job.state.lines += chooser.whole(text.text, text.before, style.language)
             job.state.read = 1
 
-    def step(self, jobs: list[Job]) -> bool:
-        """Says one piece, for the job that has got the least audio."""
-        for job in sorted(jobs, key=lambda job: job.state.said):
-            speech = job.state
-            stream = job.inputs["text"]
-            speech.unsaid += "".join(chunk.text for chunk in stream.chunks[speech.read :])
-            speech.read = len(stream.chunks)
-            while not speech.pieces and (line := self._next_line(speech, stream.ended)):
-                self._begin(job, line)
-            if speech.pieces:
-                self._say(job)
-                return True
-            if stream.ended:
-                if not speech.said and any(chunk.text.strip() for chunk in stream.chunks):
-                    job.emit("audio", Audio(_silence(PAUSE_S), speech.characters))  # a file with no samples won't play
-                job.finish()
-        return False
+    def step(self, jobs: list[Job]) -> bool | Defer:
+        """Says one piece, for the job with the earliest deadline."""
+        ready = [job for job in jobs if self._read(job)]
+        if any(job.ending for job in jobs):
+            return True  # so that their clients do not wait for another job's sentence
+        work = {job: job.state.playback for job in ready if job.meta.has_listener}
+        unheard = [job for job in ready if not job.meta.has_listener]
+        if unheard:
+            now = time.monotonic()
+            work[min(unheard, key=lambda job: job.state.playback.deadline(now))] = self._unheard
+        chosen = self._scheduler.choose(work)
+        if not chosen:
+            return bool(work) and self._scheduler.defer()
+        job = chosen[0]
+        speech: _Speech = job.state
+        if not speech.pieces:
+            self._begin(job)
+        if speech.pieces:
+            self._say(job)
+            speech.playback.serve(speech.said / SAMPLE_RATE)
+            work[job].serve()
+        self._scheduler.release()
+        return True
 
-    def _next_line(self, speech: _Speech, ended: bool) -> VoicedSentence | None:
-        while not speech.lines and (length := first_sentence(speech.unsaid, ended)):
+    def _read(self, job: Job) -> bool:
+        """Whether it has a sentence to say. A job that has said its last is finished."""
+        speech: _Speech = job.state
+        if speech.pieces or speech.lines:
+            return True
+        stream = job.inputs["text"]
+        speech.unsaid += "".join(chunk.text for chunk in stream.chunks[speech.read :])
+        speech.read = len(stream.chunks)
+        while not speech.lines and (length := first_sentence(speech.unsaid, stream.ended)):
             speech.lines += speech.chooser.add(speech.unsaid[:length])
             speech.unsaid = speech.unsaid[length:]
-        if ended and not speech.lines:
+        if stream.ended and not speech.lines:
             speech.lines += speech.chooser.flush()
-        return speech.lines.popleft() if speech.lines else None
+        if stream.ended and not speech.lines:
+            if not speech.said and any(chunk.text.strip() for chunk in stream.chunks):
+                job.emit("audio", Audio(_silence(PAUSE_S), speech.characters))  # a file with no samples won't play
+            job.finish()
+        return bool(speech.lines)
 
-    def _begin(self, job: Job, line: VoicedSentence) -> None:
+    def _begin(self, job: Job) -> None:
+        """A line or a piece leaves its queue only once its work is done, since a step that raises is tried again."""
         speech: _Speech = job.state
-        before = speech.characters
-        speech.characters += len(line.text)
+        line = speech.lines[0]
         if line.refusal:
-            job.emit("audio", Audio(_silence(0), speech.characters, unspoken=line.refusal))
-            return
-        speech.voice = line.voice
-        speech.pause = PAUSE_S / speech.speed if speech.said else 0
+            job.emit("audio", Audio(_silence(0), speech.characters + len(line.text), unspoken=line.refusal))
+        else:
+            speech.pieces += self._pieces(speech, line)
+            speech.voice = line.voice
+            speech.pause = PAUSE_S / speech.speed if speech.said else 0
+        speech.characters += len(line.text)
+        speech.lines.popleft()
+
+    def _pieces(self, speech: _Speech, line: VoicedSentence) -> list[_Piece]:
         voice = self._voices[line.voice]
         most = round(_MAX_PHONEMES * min(1, speech.speed))
         pieces = []
@@ -126,13 +155,14 @@ class SentenceTalker(Runner):
             cuts = _cut(voice.phonemize(words), most)
             pieces += [_Piece(phonemes, []) for phonemes in cuts if any(map(str.isalnum, phonemes))]
         if voice.times_words and pieces:
-            _find_words(line.text, before, voice, pieces)
-        speech.pieces += pieces
+            _find_words(line.text, speech.characters, voice, pieces)
+        return pieces
 
     def _say(self, job: Job) -> None:
         speech: _Speech = job.state
-        piece = speech.pieces.popleft()
+        piece = speech.pieces[0]
         waveform, times = self._voices[speech.voice].say(piece.phonemes, speech.speed)
+        speech.pieces.popleft()
         words = []
         for text, said, span in piece.words:
             start, end = (speech.pause + times[[span.start, span.stop]]).tolist()
@@ -146,7 +176,9 @@ class SentenceTalker(Runner):
 def _find_words(text: str, before: int, voice: Voice, pieces: list[_Piece]) -> None:
     """Gives each written word that is said to its piece. `before` counts the characters before the text."""
     written = list(re.finditer(r"\S+", text))
-    alone = [voice.phonemize(as_spoken(word[0], voice.espeak_voice)) for word in written]
+    # Normalising every word alone would take about as long as a GPU takes to say them.
+    spoken = (word[0] if _PLAIN_WORD.fullmatch(word[0]) else as_spoken(word[0], voice.espeak_voice) for word in written)
+    alone = [voice.phonemize(word) for word in spoken]
     whole = [phoneme for piece in pieces for phoneme in (*piece.phonemes, " ")]
     remaining = deque(pieces)
     first = 0
