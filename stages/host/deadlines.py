@@ -25,7 +25,7 @@ _CLAIM_S = 0.1  # longer than a step
 _HAND_OFF_S = 0.002  # for the next stage to receive what was due here, and to claim the GPU in turn
 
 
-class Playback:
+class PlaybackBuffer:
     """A listener's player, as one stage can tell from the audio that its own output stands for."""
 
     def __init__(self, has_listener: bool, first_chunk_s: float = FIRST_CHUNK_S) -> None:
@@ -61,7 +61,7 @@ class DeadlineScheduler:
         self._is_claiming = False
         self._next_deadline = math.inf
 
-    def choose(self, work: Mapping[T, Playback], in_flight: bool = False) -> list[T]:
+    def choose(self, work: Mapping[T, PlaybackBuffer], in_flight: bool = False) -> list[T]:
         """Of the work that could run, that which may, the earliest deadline first.
 
         With a step `in_flight`, the stage keeps its claim.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.host.deadlines import LEAD_S, RESERVE_S, DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import LEAD_S, RESERVE_S, DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.cuda_graphs import Graphs
@@ -32,12 +32,12 @@ class Code2WavSettings(BackendSettings):
 @dataclass
 class _Stream:
     state: Tensor
-    playback: Playback
+    playback: PlaybackBuffer
     decoded: int = 0
     primed: int = 0  # frames of a reference recording that were decoded before the first
 
 
-def _ready_at(playback: Playback, waiting: int, first_frames: int) -> float:
+def _ready_at(playback: PlaybackBuffer, waiting: int, first_frames: int) -> float:
     """When a stream should stop gathering frames. Longer chunks cost the GPU and the hosts less for each."""
     if waiting >= CHUNK_FRAMES[-1]:
         return 0
@@ -46,7 +46,7 @@ def _ready_at(playback: Playback, waiting: int, first_frames: int) -> float:
     return playback.dry_at - min(RESERVE_S, LEAD_S * waiting)  # so each chunk is about as long as what the player has
 
 
-def _chunk_frames(playback: Playback, waiting: int, ended: bool, first_frames: int) -> int:
+def _chunk_frames(playback: PlaybackBuffer, waiting: int, ended: bool, first_frames: int) -> int:
     """All first chunks are as long, so that newcomers share a step. A last chunk is padded."""
     if playback.has_listener and playback.dry_at is None:
         return first_frames
@@ -106,7 +106,7 @@ class Code2WavRunner(Runner):
 
     @torch.inference_mode()
     def open(self, job: Job) -> None:
-        job.state = _Stream(torch.zeros_like(self._states[0]), Playback(job.meta.has_listener, first_chunk_s=0))
+        job.state = _Stream(torch.zeros_like(self._states[0]), PlaybackBuffer(job.meta.has_listener, first_chunk_s=0))
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool | Defer:

@@ -21,7 +21,7 @@ from omnistage.stages.encoders.vision import VisionSettings
 from omnistage.stages.errors import InputError, PromptTooLongError
 from omnistage.stages.families import family_of, load_encoder, open_checkpoint, own_part
 from omnistage.stages.families.family import Modality
-from omnistage.stages.host.deadlines import DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.media import isolated
@@ -50,7 +50,7 @@ class _MediumState:
     key: bytes
     cache_salt: str
     adapter: Adapter
-    playback: Playback  # its job's
+    playback: PlaybackBuffer  # its job's
     outputs: list[EncoderOutput] = field(default_factory=list)
     pending: list[EncoderInput] = field(default_factory=list)
     finish_tags: list[float] = field(default_factory=list)  # of the pending pages; see `open`
@@ -116,7 +116,7 @@ class _EncoderRunner(Runner):
     def prepare(self, job: Job) -> None:
         job.state = []
         tokens = 0
-        playback = Playback(job.meta.has_listener)
+        playback = PlaybackBuffer(job.meta.has_listener)
         adapter = self._adapters.get(job.meta.lora) if self._adapters and job.meta.lora else {}
         media = [(kind, *own) for kind in self.declaration.inputs for own in enumerate(job.value(kind, ()), 1)]
         for place, (kind, number, medium) in enumerate(media, 1):

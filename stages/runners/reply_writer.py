@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistage.stages.host.deadlines import Playback
+from omnistage.stages.host.deadlines import PlaybackBuffer
 from omnistage.stages.host.runner import Job
 from omnistage.stages.llm.engine.request import Outputs, Request, RequestOutput
 from omnistage.stages.llm.sampling.logprobs import Logprobs, SampledLogprobs
@@ -35,7 +35,7 @@ class ReplyWriter:
         grammar: GrammarConstraint | None = None,
     ) -> None:
         self.num_written = 0  # tokens
-        self.playback = Playback(job.meta.has_listener)
+        self.playback = PlaybackBuffer(job.meta.has_listener)
         self.first_spoken = 0  # the token at which `playback` began
         self._job = job
         self._text = text
@@ -140,7 +140,7 @@ class ReplyWriter:
         self._reasoning += reasoning
         self._calls += calls
         if was_thinking and not reader.thought.thinking:  # only now does the listener's wait begin to end
-            self.playback = Playback(self.playback.has_listener)
+            self.playback = PlaybackBuffer(self.playback.has_listener)
             self.first_spoken = self.num_written
         if was_thinking or reader.thought.thinking:
             self._num_reasoning = self.num_written

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from omnistage.stages.host.deadlines import DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner
 from omnistage.stages.prompts.speakable.english import grammars
 from omnistage.stages.prompts.speakable.languages import VoiceChooser, VoicedSentence, identifier
@@ -58,7 +58,7 @@ class _Piece(NamedTuple):
 class _Speech:
     chooser: VoiceChooser
     speed: float
-    playback: Playback  # with no listener, that of an imagined one
+    playback: PlaybackBuffer  # with no listener, that of an imagined one
     unsaid: str = ""
     lines: deque[VoicedSentence] = field(default_factory=deque)  # whole sentences that wait for their turn
     voice: str = ""  # of the sentence under way
@@ -74,7 +74,7 @@ class SentenceTalker(Runner):
         self._voices = voices
         self._scheduler = DeadlineScheduler(gpu_claims)
         # Jobs with no listener wait as one, or a listener would wait for a sentence of each.
-        self._unheard = Playback(has_listener=False)
+        self._unheard = PlaybackBuffer(has_listener=False)
         self.declaration = replace(self.declaration, voices=tuple(voices))
         self._languages = {name: language_code(voice.espeak_voice) for name, voice in voices.items()}
         identifier()  # loaded now, so that no request waits for it
@@ -85,7 +85,7 @@ class SentenceTalker(Runner):
         """A client's own text can be refused before any of it is said. An LLM's reply is already streaming."""
         style = parse_options(Style, job.value("style"))
         chooser = VoiceChooser(self._languages, job.value("voice", self.declaration.voices[0]))
-        job.state = _Speech(chooser, style.speed, Playback(has_listener=True, first_chunk_s=0))
+        job.state = _Speech(chooser, style.speed, PlaybackBuffer(has_listener=True, first_chunk_s=0))
         text = job.value("text")
         if isinstance(text, GivenText):  # with an LLM's reply, `language` is that of the question, for the listener
             job.state.lines += chooser.whole(text.text, text.before, style.language)

@@ -10,7 +10,7 @@ import torch
 
 from omnistage.stages.errors import ConfigError, InputError, PromptTooLongError, StageError
 from omnistage.stages.families import family_of
-from omnistage.stages.host.deadlines import Playback
+from omnistage.stages.host.deadlines import PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.llm.sampling.seeds import hashed_seed, pick_seed
@@ -28,7 +28,7 @@ class SpeechState:
     sampling: TalkerSampling  # for the passage under way
     # The keys that the request set. Lengths that it set cover all passages together; a default length covers each.
     asked: Collection[str]
-    playback: Playback
+    playback: PlaybackBuffer
     speech: Speech | None = None
     earlier_frames: int = 0  # of the passages that have ended
 
@@ -81,7 +81,7 @@ class SpeechRunner(Runner):
 
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> bool | Wait | Defer:
-        work: dict[Job, Playback] = {}
+        work: dict[Job, PlaybackBuffer] = {}
         for job in jobs:
             can_begin = self._feed_text(job)
             if job.state.speech.has_work if job.state.speech else can_begin:
@@ -198,7 +198,7 @@ class _TalkerRunner(SpeechRunner):
                 raise InputError(f"{name} is given, but this talker cannot clone a voice")
         asked = job.value("sampling", {})
         job.state = _Turn(
-            sampling=parse_options(TalkerSampling, asked), asked=asked, playback=Playback(job.meta.has_listener)
+            sampling=parse_options(TalkerSampling, asked), asked=asked, playback=PlaybackBuffer(job.meta.has_listener)
         )
 
     def _feed_text(self, job: Job) -> bool:

@@ -7,7 +7,7 @@ import torch
 from omnistage.stages.errors import PromptTooLongError
 from omnistage.stages.families.qwen3_tts.published import MODEL_TYPE
 from omnistage.stages.families.qwen3_tts.talker import TtsTalker, VoicePrompt
-from omnistage.stages.host.deadlines import Playback
+from omnistage.stages.host.deadlines import PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Input, Job, StageContext
 from omnistage.stages.llm.cache.sizing import EngineSettings
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
@@ -73,7 +73,7 @@ class TtsTalkerRunner(SpeechRunner):
             job.value("voice", self._talker.voices[0]), style, clone, self.engine.runner.max_length
         )
         sampling = parse_options(TalkerSampling, self._defaults | asked)
-        playback = Playback(job.meta.has_listener)
+        playback = PlaybackBuffer(job.meta.has_listener)
         passages = Passages(self._talker.encode)
         job.state = _Reading(voice_prompt, passages, sampling=sampling, asked=asked, playback=playback)
         self._read(job)

@@ -14,7 +14,7 @@ import pytest
 
 from omnistage.stages import Declaration, Runner, Wait
 from omnistage.stages.host import deadlines, gpu_claims
-from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, RESERVE_S, DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, RESERVE_S, DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.gpu_claims import GpuClaims
 from omnistage.stages.host.messages import Cancel
 from omnistage.stages.host.runner import Defer
@@ -32,13 +32,13 @@ def clock(monkeypatch):
 
 
 def playing(seconds):
-    playback = Playback(True, first_chunk_s=0)
+    playback = PlaybackBuffer(True, first_chunk_s=0)
     playback.serve(seconds)
     return playback
 
 
 def test_a_listener_is_due_now_until_its_first_chunk_and_then_ever_earlier_before_it_runs_dry(clock):
-    playback = Playback(True)
+    playback = PlaybackBuffer(True)
     playback.serve(0.08)
     assert playback.deadline(100) == 100
     playback.serve(0.16)
@@ -48,11 +48,16 @@ def test_a_listener_is_due_now_until_its_first_chunk_and_then_ever_earlier_befor
     clock.now = 105  # a player that has stalled does not skip what it missed
     playback.serve(3.5)
     assert playback.deadline(105) == pytest.approx(105.5 - RESERVE_S)
-    assert Playback(False).deadline(100) == math.inf
+    assert PlaybackBuffer(False).deadline(100) == math.inf
 
 
 def test_late_work_goes_before_a_newcomers_and_that_before_the_rest(clock):
-    work = {"file": Playback(False), "ahead": playing(5), "new": Playback(True), "late": playing(LEAD_S / 2)}
+    work = {
+        "file": PlaybackBuffer(False),
+        "ahead": playing(5),
+        "new": PlaybackBuffer(True),
+        "late": playing(LEAD_S / 2),
+    }
     scheduler = DeadlineScheduler()
     assert scheduler.choose(work) == ["late"]
     del work["late"]
@@ -67,7 +72,7 @@ def test_late_work_goes_before_a_newcomers_and_that_before_the_rest(clock):
 def test_a_stage_waits_for_another_stages_newcomer_only_until_its_own_listener_needs_it(clock, tmp_path):
     thinker, talker = DeadlineScheduler(str(tmp_path)), DeadlineScheduler(str(tmp_path))
     work = {"playing": playing(LEAD_S + 0.03)}
-    thinker.choose({"new": Playback(True)})
+    thinker.choose({"new": PlaybackBuffer(True)})
     assert talker.choose(work) == []
     until, is_free = talker.defer()
     assert until == pytest.approx(100.03) and not is_free()
@@ -78,7 +83,7 @@ def test_a_stage_waits_for_another_stages_newcomer_only_until_its_own_listener_n
 
 @pytest.mark.parametrize("has_listener", [False, True])
 def test_nothing_starves_beside_a_stream_that_is_always_late(clock, has_listener):
-    scheduler, waiting, served = DeadlineScheduler(), Playback(has_listener), []
+    scheduler, waiting, served = DeadlineScheduler(), PlaybackBuffer(has_listener), []
     for _ in range(100):
         if "waiting" in scheduler.choose({"late": playing(0.001), "waiting": waiting}):
             waiting.serve()
@@ -89,7 +94,7 @@ def test_nothing_starves_beside_a_stream_that_is_always_late(clock, has_listener
 
 def test_decodes_join_a_prefill_or_a_late_step_but_not_a_newcomers_own_decode(clock):
     pacer = EnginePacer("", [])
-    work = {"ahead": playing(5), "text prompt": Playback(False), "new": Playback(True)}
+    work = {"ahead": playing(5), "text prompt": PlaybackBuffer(False), "new": PlaybackBuffer(True)}
     assert pacer.next_batch(work, {"ahead"}) == ["new", "ahead"]
     assert pacer.next_batch(work, {"ahead", "new"}) == ["new"]
     assert set(pacer.next_batch(work | {"late": playing(0.01)}, {"ahead", "late"})) == {"ahead", "late"}
@@ -101,7 +106,7 @@ def test_steps_are_queued_behind_each_other_only_for_a_lone_listener_or_for_none
 
     pacer = EnginePacer("", InFlight([1]))
     for listeners, queued in (([True], True), ([False, False], True), ([False, True], False)):
-        work = dict(enumerate(map(Playback, listeners)))
+        work = dict(enumerate(map(PlaybackBuffer, listeners)))
         answer = pacer.after_step(work, list(work), True)
         assert answer is True if queued else answer.ready is InFlight.have_ended
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from omnistage.stages.host import deadlines, gpu_claims
-from omnistage.stages.host.deadlines import DeadlineScheduler, Playback
+from omnistage.stages.host.deadlines import DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Defer, Stream
 from omnistage.stages.runners import code2wav, engine_pacing
 
@@ -50,7 +50,7 @@ class Caller:
 @dataclass(eq=False)
 class _Generation:
     caller: Caller
-    playback: Playback
+    playback: PlaybackBuffer
     inputs: int = 0
     outputs: int = 0
 
@@ -71,7 +71,7 @@ class _Engine(_Stage):
         self.jobs = {}
 
     def receive(self, caller, count):
-        self.jobs.setdefault(caller, _Generation(caller, Playback(caller.has_listener))).inputs += count
+        self.jobs.setdefault(caller, _Generation(caller, PlaybackBuffer(caller.has_listener))).inputs += count
 
     def step(self):
         work = {job: job.playback for job in self.jobs.values() if job.outputs < job.inputs}
@@ -98,7 +98,7 @@ class _VocoderJob:
     def __init__(self, caller):
         self.caller = caller
         self.inputs = {"codes": Stream()}
-        self.state = code2wav._Stream(None, Playback(caller.has_listener, first_chunk_s=0))
+        self.state = code2wav._Stream(None, PlaybackBuffer(caller.has_listener, first_chunk_s=0))
         self.is_finished = False
 
     def finish(self):
