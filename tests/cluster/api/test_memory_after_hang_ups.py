@@ -21,7 +21,7 @@ def test_the_vision_stages_memory_comes_back_after_hang_ups_on_long_pdfs(server,
 
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     with contextlib.ExitStack() as connections:
-        for number in range(4):
+        for number in range(8):
             body = json.dumps({"messages": user(file_part(paged([cat((300, 400 + number))] * 100, "PDF")), "Read.")})
             connection = connections.enter_context(socket.create_connection(("127.0.0.1", urlsplit(server.url).port)))
             connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
