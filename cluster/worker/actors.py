@@ -25,6 +25,7 @@ from omnistage.stages.graph.splice import TEXT_FILTER
 from omnistage.stages.host.loop import Host
 from omnistage.stages.host.messages import Event, Finished
 from omnistage.stages.host.runner import Runner, StageContext
+from omnistage.stages.host.step_thread import StepThread
 from omnistage.stages.loading.gpu_support import see_group
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class StageActor(JobTable):
     def __init__(self, plan: ActorPlan, namespace: str, replica: str) -> None:
         super().__init__(lambda key: asyncio.to_thread(find_actor, namespace, key), replica)
         self._plan = plan
+        self._launcher = StepThread()  # threads of their own would pass the GIL to and fro at every launch
         self._promised: dict[str, tensors.Arrays] = {}
 
     async def load(self) -> None:
@@ -113,6 +115,7 @@ class StageActor(JobTable):
             group_cap=max(1, context.max_batch // 2) if on_gpu else cpu_share,
             set_up_thread=set_up_thread,
             owner_cap=None if on_gpu else cpu_share,
+            thread=self._launcher if on_gpu and runner.declaration.shares_thread else None,
         )
         return HostedStage(host, meters)
 

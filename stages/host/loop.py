@@ -1,11 +1,10 @@
 """The step loop that every stage runs. It looks only at the jobs whose state has changed."""
 
-import contextlib
 import logging
+import math
 import queue
-import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 
@@ -15,15 +14,18 @@ from omnistage.stages.host.messages import Cancel, Chunk, Command, End, Event, F
 from omnistage.stages.host.preparer import Preparation, Preparer
 from omnistage.stages.host.relay import RelayJob, relays
 from omnistage.stages.host.runner import Defer, Job, JobLog, Runner, Wait
+from omnistage.stages.host.step_thread import StepLoop, StepThread
 from omnistage.stages.host.stopwatch import StepClock, Stopwatch, Times
 
 log = logging.getLogger(__name__)
 _POLL_S = 0.0003
 _NO_WAIT = Wait(0)
+_Post = tuple[float, Iterable[Command]] | Preparation | None  # None stops the host
+_Naps = Generator[float, None, bool]  # see `StepLoop`; it returns False if the host was stopped
 
 
 class Host:
-    """Admits jobs between steps, up to the cap, and steps the runner on a thread of its own."""
+    """Admits jobs between steps, up to the cap, and steps the runner, by default on a thread of its own."""
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class Host:
         group_cap: int | None = None,
         set_up_thread: Callable[[], None] = lambda: None,
         owner_cap: int | None = None,
+        thread: StepThread | None = None,
     ) -> None:
         self.runner = runner
         self.stopped: Future[None] = Future()
@@ -55,16 +58,16 @@ class Host:
         self._wait: Wait | Defer = _NO_WAIT  # before the next step
         self._clock = StepClock()
         self._clock_at_last_step = 0.0
-        self._inbox: queue.SimpleQueue[tuple[float, Iterable[Command]] | Preparation | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Post] = queue.SimpleQueue()
         self._num_posts = 0  # taken from the inbox
         self._outbox: list[Event] = []
         self._log = JobLog()
-        self.preparer = Preparer(side_threads, set_up_thread, self._inbox.put)
-        self.thread = threading.Thread(target=self._run, args=[set_up_thread], name="step", daemon=True)
-        self.thread.start()
+        self.preparer = Preparer(side_threads, set_up_thread, self._put)
+        self.thread = thread or StepThread()
+        self.thread.add(StepLoop(self._run(), lambda: not self._inbox.empty(), set_up_thread))
 
     def post(self, commands: Iterable[Command]) -> None:
-        self._inbox.put((time.monotonic(), commands))  # a step may keep them in the inbox for long
+        self._put((time.monotonic(), commands))  # a step may keep them in the inbox for long
 
     def times_so_far(self, job: str) -> Times | None:
         """With the step under way. None for a job that is still in the inbox, or has ended."""
@@ -72,17 +75,20 @@ class Host:
         return state.watch.read() if state else None
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        self._put(None)
         self.stopped.exception()
 
-    def _run(self, set_up: Callable[[], None]) -> None:
+    def _put(self, post: _Post) -> None:
+        self._inbox.put(post)
+        self.thread.wake()
+
+    def _run(self) -> Iterator[float]:
         try:
-            set_up()
             busy = False
-            while self._receive(0) if busy else self._idle():
+            while (yield from self._receive(0) if busy else self._idle()):
                 self.step_began = time.monotonic()  # opening and closing may hang too
                 self._admit()
-                if not self._wait_for_device():
+                if not (yield from self._wait_for_device()):
                     break
                 busy = self._step_batch()
                 self._retire()
@@ -104,22 +110,22 @@ class Host:
         self.active = len(self._jobs)
         self.queued = self._admission.num_queued
 
-    def _idle(self) -> bool:
-        """Until there is input, or it is time for work that was put off. False if the host was stopped."""
+    def _idle(self) -> _Naps:
+        """Until there is input, or it is time for work that was put off."""
         if not isinstance(self._wait, Defer):
-            return self._receive(None)
+            return (yield from self._receive(math.inf))
         num_posts = self._num_posts
         while num_posts == self._num_posts and (nap_s := self._nap_s()):
-            if not self._receive(nap_s):
+            if not (yield from self._receive(nap_s)):
                 return False
         return True
 
-    def _wait_for_device(self) -> bool:
-        """Jobs that come meanwhile are prepared, and so join the next step. False if the host was stopped."""
+    def _wait_for_device(self) -> _Naps:
+        """Jobs that come meanwhile are prepared, and so join the next step."""
         if isinstance(self._wait, Wait) and self._nap_s():
             self._clock.start()  # the device works meanwhile, so this is part of the step
             while nap_s := self._nap_s():
-                if not self._receive(nap_s):
+                if not (yield from self._receive(nap_s)):
                     return False
                 self._admit()
             self._clock.stop()
@@ -134,16 +140,10 @@ class Host:
             return left_s
         return 0 if ready() else min(left_s, _POLL_S)
 
-    def _receive(self, wait_s: float | None) -> bool:
-        """None waits for as long as it takes. False if the host was stopped.
-
-        It takes only what is there already, or the preparations of a burst would hold the next step up to their end.
-        """
-        posts = []
-        if wait_s != 0:
-            with contextlib.suppress(queue.Empty):
-                posts.append(self._inbox.get(timeout=wait_s))
-        posts += [self._inbox.get() for _ in range(self._inbox.qsize())]
+    def _receive(self, wait_s: float) -> _Naps:
+        """It takes only what is there after the nap, or a burst's preparations would hold the next step up."""
+        yield wait_s
+        posts = [self._inbox.get() for _ in range(self._inbox.qsize())]
         self._num_posts += len(posts)
         for post in posts:
             if post is None:

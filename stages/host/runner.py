@@ -46,6 +46,7 @@ class Declaration:
     tensor_parallel: bool = False
     follower: Callable[["StageContext"], "Follower"] | None = None  # builds ranks other than 0, in place of the runner
     sends_ahead: bool = False  # its GPU tensors are ready within a second of `emit`, so their refs need not wait
+    shares_thread: bool = False  # its steps on a GPU are short, so one thread can launch those of several such stages
     gpu_weight: float = 0  # its claim on a GPU beside other stages; 0 keeps it on the CPU
     settings: type[BaseModel] | None = None  # the config keys that it knows
     download: Callable[["StageContext"], object] | None = None

@@ -87,6 +87,7 @@ class Backbone(Runner):
         sampling_keys=tuple(SamplingParams.model_fields),
         tensor_parallel=True,
         follower=BackboneFollower,
+        shares_thread=True,
         gpu_weight=14,
         settings=BackboneSettings,
         download=_download,

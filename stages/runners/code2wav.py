@@ -4,16 +4,17 @@ import functools
 import math
 import time
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omnistage.stages.host.deadlines import LEAD_S, RESERVE_S, DeadlineScheduler, PlaybackBuffer
-from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext
+from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, RESERVE_S, DeadlineScheduler, PlaybackBuffer
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.cuda_graphs import Graphs
-from omnistage.stages.llm.transfers import upload
+from omnistage.stages.llm.transfers import copy_event, to_host, upload
 from omnistage.stages.loading.checkpoint import Checkpoint, download_checkpoint
 from omnistage.stages.request.chunks import SAMPLE_RATE, Audio
 from omnistage.stages.speech.talking.code2wav import CHUNK_FRAMES, STEP_FRAMES, Code2Wav
@@ -35,6 +36,13 @@ class _Stream:
     playback: PlaybackBuffer
     decoded: int = 0
     primed: int = 0  # frames of a reference recording that were decoded before the first
+
+
+class _PendingChunks(NamedTuple):
+    jobs: list[Job]
+    num_frames: list[int]  # of each, without padding
+    waveform: Tensor  # [jobs, samples]; on the host, once the event has passed
+    event: torch.cuda.Event | None
 
 
 def _ready_at(playback: PlaybackBuffer, waiting: int, first_frames: int) -> float:
@@ -63,6 +71,7 @@ class Code2WavRunner(Runner):
         inputs={"codes": Input(("codec",), mandatory=True)},
         batches=True,
         prepares=False,
+        shares_thread=True,
         gpu_weight=1.5,
         settings=Code2WavSettings,
         download=download_checkpoint,
@@ -77,6 +86,7 @@ class Code2WavRunner(Runner):
         self._model = model
         self._max_batch = context.max_batch
         self._scheduler = DeadlineScheduler(context.gpu_claims)
+        self._pending: _PendingChunks | None = None
         most = self._largest_batch(1)
         self._codes = torch.zeros(most, CHUNK_FRAMES[-1], model.groups, dtype=torch.int64, device=self._device)
         self._starts = self._codes.new_zeros(most)
@@ -109,8 +119,13 @@ class Code2WavRunner(Runner):
         job.state = _Stream(torch.zeros_like(self._states[0]), PlaybackBuffer(job.meta.has_listener, first_chunk_s=0))
 
     @torch.inference_mode()
-    def step(self, jobs: list[Job]) -> bool | Defer:
-        """Decodes a chunk of the stream with the earliest deadline, and of others whose chunks are as long."""
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer:
+        """Launches a chunk of the stream with the earliest deadline, and of others whose chunks are as long.
+
+        The next step sends the audio, so the thread is free while the GPU works.
+        """
+        if self._pending:
+            self._commit(self._pending)
         now = time.monotonic()
         first_frames = self._first_frames(len(jobs))
         ready: dict[Job, int] = {}
@@ -133,9 +148,8 @@ class Code2WavRunner(Runner):
             return until < math.inf and Defer(until, is_free)
         frames = ready[chosen[0]]
         batch = [job for job in dict.fromkeys([*chosen, *ready]) if ready[job] == frames]
-        self._decode_chunk(batch[: self._largest_batch(frames)], frames)
-        self._scheduler.release()
-        return True
+        self._pending = self._launch(batch[: self._largest_batch(frames)], frames)
+        return Wait(now + PATIENCE_S, self._pending.event.query) if self._pending.event else True
 
     def _first_frames(self, num_streams: int) -> int:
         """A first chunk is all that a new player has. The more streams there are, the later the next may come."""
@@ -146,7 +160,7 @@ class Code2WavRunner(Runner):
     def _largest_batch(self, frames: int) -> int:
         return min(self._max_batch, _MOST_STREAMS, STEP_FRAMES // frames)
 
-    def _decode_chunk(self, jobs: list[Job], frames: int) -> None:
+    def _launch(self, jobs: list[Job], frames: int) -> _PendingChunks:
         model = self._model
         count = len(jobs)
         streams = [job.state for job in jobs]
@@ -159,13 +173,22 @@ class Code2WavRunner(Runner):
         torch.stack([stream.state for stream in streams], out=self._states[:count])
         graphs = self._graphs.get(frames)
         size = graphs and graphs.size_for(count)
-        waveform = (graphs.replay(size) if graphs and size else self._decode(frames, count))[:count].cpu().numpy()
+        waveform = to_host((graphs.replay(size) if graphs and size else self._decode(frames, count))[:count])
         copy_each([stream.state for stream in streams], self._states[:count].unbind())
-        for job, own, samples in zip(jobs, new, waveform):
+        event = copy_event() if self._device.type == "cuda" else None
+        return _PendingChunks(jobs, [len(own) for own in new], waveform, event)
+
+    def _commit(self, pending: _PendingChunks) -> None:
+        model = self._model
+        if pending.event:
+            pending.event.synchronize()
+        self._pending = None
+        for job, num_frames, samples in zip(pending.jobs, pending.num_frames, pending.waveform.numpy()):
             skip = max(0, model.missing_samples - job.state.decoded * model.frame_samples)
-            job.emit("audio", Audio(samples[skip : len(own) * model.frame_samples].copy()))
-            job.state.decoded += len(own)
+            job.emit("audio", Audio(samples[skip : num_frames * model.frame_samples].copy()))
+            job.state.decoded += num_frames
             job.state.playback.serve((job.state.decoded * model.frame_samples - model.missing_samples) / SAMPLE_RATE)
+        self._scheduler.release()
 
     def _decode(self, frames: int, count: int) -> Tensor:
         return self._model.decode(self._codes[:count, :frames], self._starts[:count], self._states[:count])

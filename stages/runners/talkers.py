@@ -276,6 +276,7 @@ def _declare(name: str, predictor: bool) -> Declaration:
         batches=True,
         prepares=False,
         sampling_keys=tuple(key for key in TalkerSampling.model_fields if predictor or not key.startswith("cp_")),
+        shares_thread=True,
         gpu_weight=3,
         settings=EngineSettings,
         download=download_checkpoint,

@@ -13,7 +13,7 @@ from omnistage.stages.errors import InputError
 from omnistage.stages.families.qwen3_tts.cloner import Cloner
 from omnistage.stages.families.qwen3_tts.published import CodecCheckpoint, download_codec
 from omnistage.stages.families.qwen3_tts.vocoder import Vocoder
-from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext
+from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner, StageContext, Wait
 from omnistage.stages.kernels import kernels_for
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.media.isolated import decode_track
@@ -117,7 +117,7 @@ class VocoderRunner(Code2WavRunner):
             self._model.decode(codes, starts, stream.state[None])
             stream.primed += len(frames)
 
-    def step(self, jobs: list[Job]) -> bool | Defer:
+    def step(self, jobs: list[Job]) -> bool | Wait | Defer:
         for job in jobs:
             if job.inputs["codes"].ended and not job.inputs["codes"].chunks:  # a file with no samples won't play
                 job.emit("audio", Audio(np.zeros(round(PAUSE_S * SAMPLE_RATE), np.float32)))

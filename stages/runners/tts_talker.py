@@ -45,6 +45,7 @@ class TtsTalkerRunner(SpeechRunner):
         batches=True,
         sampling_keys=tuple(TalkerSampling.model_fields),
         style_fields=("language", "task_type"),
+        shares_thread=True,
         gpu_weight=3,
         settings=EngineSettings,
         download=download_checkpoint,

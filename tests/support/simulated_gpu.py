@@ -112,12 +112,9 @@ class _Vocoder(_Stage):
         self.runner = code2wav.Code2WavRunner.__new__(code2wav.Code2WavRunner)
         self.runner._model = SimpleNamespace(missing_samples=555)
         self.runner._max_batch = 512
-        self.runner._decode_chunk = self._launch
-        self.scheduler = DeadlineScheduler(folder)
-        # The real step waits for the GPU before it releases its claim.
-        self.runner._scheduler = SimpleNamespace(
-            choose=self.scheduler.choose, defer=self.scheduler.defer, release=lambda: None
-        )
+        self.runner._pending = None
+        self.runner._launch = self._launch
+        self.runner._scheduler = DeadlineScheduler(folder)
 
     def receive(self, caller, count):
         codes = self.jobs.setdefault(caller, _VocoderJob(caller)).inputs["codes"]
@@ -132,13 +129,15 @@ class _Vocoder(_Stage):
     def _launch(self, jobs, frames):
         self.left_s = (1.2 + len(jobs) * (0.008 + 0.035 * frames)) / 1000
         self.outputs = [(job.caller, min(frames, len(job.inputs["codes"].chunks) - job.state.decoded)) for job in jobs]
+        return SimpleNamespace(event=None)
 
     def end_step(self):
         for caller, frames in self.outputs:
             state = self.jobs[caller].state
             state.decoded += frames
             state.playback.serve(state.decoded * FRAME_S - _MISSING_S)
-        self.scheduler.release()
+        self.runner._pending = None
+        self.runner._scheduler.release()
 
 
 def _thinker_cost(decodes, prefill):
