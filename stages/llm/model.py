@@ -104,12 +104,20 @@ class Model:
         cache: KvCache,
         deepstack: Deepstack | None,
         metadata: TokenMetadata | None,
+        output_rows: Tensor | None = None,
     ) -> Tensor:
-        """The hidden states before the final norm, which runs only on those that are wanted."""
+        """The hidden states before the final norm, which runs only on those that are wanted.
+
+        `output_rows` are the only ones that the caller will read, so the last MLP can skip the rest of a prefill.
+        """
         draft_head = self.decoder.draft_head
+        if draft_head or metadata or self.talker_layer == self.config.num_layers:  # these go by each token's row
+            output_rows = None
         cos_sin = self.decoder.cos_sin(inputs.positions, metadata)
         aux_hidden_states = dict.fromkeys(draft_head.aux_layers if draft_head else (), x)
-        hidden_states = self.decoder.forward(x, cos_sin, attention, cache, deepstack, metadata, aux_hidden_states)
+        hidden_states = self.decoder.forward(
+            x, cos_sin, attention, cache, deepstack, metadata, aux_hidden_states, output_rows
+        )
         if draft_head:
             read = [aux_hidden_states[layer] for layer in draft_head.aux_layers]
             draft_head.observe(x, inputs.token_ids, read, inputs.positions, attention, cache)

@@ -51,6 +51,7 @@ class InputBatch(NamedTuple):
     graphed: bool
     has_metadata: bool
     has_variants: bool  # see `TokenMetadata`
+    reads_all_rows: bool  # of the last layer's output, and not only the sample rows
 
     @classmethod
     def pack(
@@ -91,6 +92,7 @@ class InputBatch(NamedTuple):
             graphed=shape is not None,
             has_metadata=has_metadata,
             has_variants=has_variants,
+            reads_all_rows=not step.prefills or any(own.reads_hidden_states(stop) for own, _, stop in step.prefills),
         )
 
     def on_host(self, device: torch.device) -> Tensor:
@@ -108,6 +110,12 @@ class InputBatch(NamedTuple):
     def tokens(self, data: Tensor) -> ScheduledTokens:
         table = self._token_table(data)
         return ScheduledTokens(table[_SLOTS], table[_INDEXES], table[_TOKEN_IDS], table[_POSITIONS].view(torch.float32))
+
+    def output_rows(self, data: Tensor) -> Tensor | None:
+        """None stands for all, which a CUDA graph always gives, since it serves every request."""
+        if self.reads_all_rows or self.graphed:
+            return None
+        return self.sample_rows(data, max(1, self.num_samples)).logits_indices
 
     def embed_rows(self, data: Tensor) -> Tensor:
         """[tokens]: 0, or which of the given embeddings it takes, counted from 1."""

@@ -288,7 +288,8 @@ class ModelRunner:
             deepstack = given[:, 1:] if given.shape[1] > 1 else None
         attention = batch.attention(data, inputs, self.slots.flat_block_table, model.decoder.num_kv_heads)
         attention.window_tables = self.slots.flat_window_table
-        return model.forward(x, inputs, attention, self.cache, deepstack, batch.metadata(data, inputs))
+        metadata = batch.metadata(data, inputs)
+        return model.forward(x, inputs, attention, self.cache, deepstack, metadata, batch.output_rows(data))
 
     def _run_sampler(self, rows: SampleRows, hidden_states: Tensor) -> SamplerOutput:
         """Rank 0 samples, since it alone has the grammars and the counts. All ranks then advance their slots."""

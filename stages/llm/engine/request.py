@@ -111,6 +111,10 @@ class Request(Sequence):
         due = (own.overlap(self.first_due, self.length) for own in self.ranges if own.kind not in CACHED_KINDS)
         return min([self.length - 1, *(indexes.start for indexes in due if indexes)])
 
+    def reads_hidden_states(self, stop: int) -> bool:
+        num_unsampled = min(stop, self.length - self.samples)
+        return any(own.start < num_unsampled for own in self.ranges if own.kind not in CACHED_KINDS)
+
     def prefill_ids(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop]
 

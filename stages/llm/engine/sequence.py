@@ -75,6 +75,10 @@ class Sequence:
         """A prefix hit must end here, at the first token whose output is wanted."""
         return self.length - 1
 
+    def reads_hidden_states(self, stop: int) -> bool:
+        """Whether a prefill up to `stop` must give the last layer's output for tokens that sample nothing."""
+        return False
+
     def prefill_ids(self, start: int, stop: int) -> Items[int]:
         return [0] * (stop - start)
 

@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from omnistage.stages.kernels.attention import AttentionMetadata
@@ -69,7 +70,11 @@ class LlamaLayer:
         if self._has_output_norms:
             x, _ = self._add_rms_norm(x, None, self._attention_output_norm, self._eps)
         x, residual = self._add_rms_norm(x, residual, self._mlp_norm, self._eps)
-        x = self._mlp(x, context)
+        rows = context.output_rows
+        if rows is None:
+            x = self._mlp(x, context)
+        else:
+            x = torch.zeros_like(x).index_put_((rows,), self._mlp(x[rows], context))
         if context.deepstack is not None and self._index < context.deepstack.shape[1]:
             x += context.deepstack[:, self._index]  # only on rank 0; the all-reduce gives it to the others
         x = self._all_reduce(x)
@@ -146,10 +151,12 @@ class Decoder:
         deepstack: Deepstack | None = None,
         metadata: TokenMetadata | None = None,
         aux_hidden_states: dict[int, Tensor] | None = None,
+        output_rows: Tensor | None = None,
     ) -> Tensor:
         """Returns the hidden states before the final norm, [tokens, hidden].
 
         The keys of `aux_hidden_states` name layers. Each is set to the hidden states that enter that layer.
+        With `output_rows`, the other rows of the result may be left unfinished.
         """
         if self.adapters and metadata:
             self.adapters.set_step(metadata)
@@ -158,6 +165,8 @@ class Decoder:
         for index, (layer, context) in enumerate(zip(self.layers, contexts)):
             x, hidden_states = self.kernels.add_rms_norm(x, residual, layer.norm, self.config.eps)
             self._save_hidden_states(index, hidden_states, attention, cache, aux_hidden_states)
+            if output_rows is not None and layer is self.layers[-1]:
+                context = replace(context, output_rows=output_rows)
             x, residual = layer(x, hidden_states, context)
         if residual is not None:
             x = x + residual

@@ -50,6 +50,7 @@ class ForwardContext:
     deepstack: Deepstack | None = None
     given_metadata: TokenMetadata | None = None
     layer_input: Tensor | None = None  # [tokens, width]: one layer's own embedding of each token
+    output_rows: Tensor | None = None  # in the last layer, the only tokens whose hidden states will be read
 
     @property
     def metadata(self) -> TokenMetadata:
