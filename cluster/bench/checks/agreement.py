@@ -45,21 +45,24 @@ class Agreement(NamedTuple):
 
 def measure_agreement(context: StageContext) -> Agreement:
     """Activations quantised to FP8 would drown any other error in the logits, so their product is checked alone."""
-    context = replace(context, max_batch=len(_PROMPTS), config={**context.config, "max_model_len": 2 * max(_PROMPTS)})
-    in_fp8 = context.config.get("quantization") == "fp8"
-    step_tokens = _ROWS_LEFT_UNROUNDED if in_fp8 else sum(_PROMPTS)
+    exact = fixed_logits(context, "float32", DEFINITIONS)
+    plain = fixed_logits(context, "bfloat16", DEFINITIONS)
+    ours = fixed_logits(context, "bfloat16", None)
+    rounds_rows = context.config.get("quantization") == "fp8" and context.device == "cuda"
+    product = fp8_product_error(4096, 4096, torch.device(context.device)) if rounds_rows else 0
+    return Agreement(relative_error(ours, exact), relative_error(plain, exact), product)
 
-    def logits(dtype: str, kernels: Kernels | None) -> Tensor:
-        config = {**context.config, "max_step_tokens": 64} if kernels else context.config  # it is run to be measured
-        found = _logits(replace(context, dtype=dtype, config=config), kernels, step_tokens)
-        gc.collect()
-        torch.cuda.empty_cache()
-        return found
 
-    exact = logits("float32", DEFINITIONS)
-    plain = logits("bfloat16", DEFINITIONS)
-    product = fp8_product_error(4096, 4096, torch.device(context.device)) if in_fp8 and context.device == "cuda" else 0
-    return Agreement(relative_error(logits("bfloat16", None), exact), relative_error(plain, exact), product)
+def fixed_logits(context: StageContext, dtype: str, kernels: Kernels | None) -> Tensor:
+    """[rows, vocabulary], of the same tokens in every call. With no `kernels`, it takes those that serve."""
+    config = {**context.config, "max_model_len": 2 * max(_PROMPTS)}
+    if kernels:
+        config["max_step_tokens"] = 64  # a step of that size is run to be measured
+    step_tokens = _ROWS_LEFT_UNROUNDED if config.get("quantization") == "fp8" else sum(_PROMPTS)
+    found = _logits(replace(context, dtype=dtype, max_batch=len(_PROMPTS), config=config), kernels, step_tokens)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return found
 
 
 def fp8_product_error(outputs: int, inputs: int, device: torch.device) -> float:

@@ -4,14 +4,17 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from omnistage.cluster.bench.checks.agreement import measure_agreement
+from omnistage.cluster.bench.checks import agreement
+from omnistage.cluster.bench.checks.outcome import relative_error
 from omnistage.stages.errors import ConfigError
+from omnistage.stages.kernels import DEFINITIONS
 from omnistage.stages.kernels.attention import BLOCK_SIZE
 from omnistage.stages.loading.checkpoint import Weights
 from omnistage.stages.request.chunks import RawPrompt
@@ -196,12 +199,30 @@ def tamed(weights, name, shape, invent=Weights._invent):
     return tensor + 1 if name.endswith(("scale", "scalar")) else tensor
 
 
+def with_near_ties_reversed(x, router_logits, gate_up, down, routing, *others):
+    """The definition, but a token's last expert gives way to the next one where bfloat16 cannot tell them apart."""
+    scores, experts = (router_logits.sigmoid() + routing.bias).topk(routing.top_k + 1)
+    tied = (scores[:, -2] - scores[:, -1] < torch.finfo(torch.bfloat16).eps / 2).nonzero()[:, 0]
+    router_logits = router_logits.index_put((tied, experts[tied, -2]), router_logits.new_tensor(-torch.inf))
+    return DEFINITIONS.fused_moe(x, router_logits, gate_up, down, routing, *others)
+
+
+def error_from_the_nearer(other_exact, found, exact):
+    is_nearer = (found - other_exact).norm(dim=1, keepdim=True) < (found - exact).norm(dim=1, keepdim=True)
+    return relative_error(found, torch.where(is_nearer, other_exact, exact))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", REAL_WIDTHS)
 def test_bfloat16_kernels_and_graphs_agree_with_the_definitions_at_real_width(name, tmp_path, monkeypatch):
     monkeypatch.setattr(Weights, "_invent", tamed)
     (tmp_path / "config.json").write_text(json.dumps(REAL_WIDTHS[name]))
     (tmp_path / "tokenizer.json").touch()
-    agreement = measure_agreement(replace(context(tmp_path, "cuda"), load_format="dummy"))
-    print(name, agreement)
-    assert agreement.holds and agreement.pytorch < 0.25  # past that, anything would agree
+    own = replace(context(tmp_path, "cuda"), load_format="dummy")
+    if name == "nemotron":  # its last expert weighs as much as its first, so a tie has two answers that are far apart
+        kernels = replace(DEFINITIONS, fused_moe=with_near_ties_reversed)
+        other_exact = agreement.fixed_logits(own, "float32", kernels)
+        monkeypatch.setattr(agreement, "relative_error", partial(error_from_the_nearer, other_exact))
+    errors = agreement.measure_agreement(own)
+    print(name, errors)
+    assert errors.holds and errors.pytorch < 0.25  # past that, anything would agree
