@@ -118,9 +118,9 @@ def _decode(source: str) -> bytes:
     header, _, payload = source.partition(",") if source[:5].lower() == "data:" else (";base64", "", source)
     if not header.lower().endswith(";base64"):
         return _unquoted(payload)
-    if len(payload) <= 4 * _PIECE:
-        with contextlib.suppress(ValueError):  # most are clean, and need none of the passes below
-            return _CLEAN_BASE64.validate_python(payload)
+    with contextlib.suppress(ValueError):  # most are clean, and need none of the passes below
+        starts = range(0, len(payload), _PIECE)
+        return b"".join(_CLEAN_BASE64.validate_python(payload[at : at + _PIECE]) for at in starts)
     data = _unquoted(payload) if "%" in payload else payload.encode()
     pieces = (data[at : at + _PIECE].translate(_URL_SAFE, b" \t\r\n") for at in range(0, len(data), _PIECE))
     data = b"".join(pieces)

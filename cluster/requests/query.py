@@ -150,7 +150,7 @@ def gather(query: Query, outputs: Sequence[Output]) -> Reply:
             reply.finish_reason = value.finish_reason or reply.finish_reason
             reply.usage = value.usage or reply.usage
             if reply.logprobs is not None:
-                reply.logprobs += map(_unfolded, value.logprobs)
+                reply.logprobs += value.logprobs
         elif isinstance(value, Audio):
             sounds.append(value.samples)
             reply.unspoken = reply.unspoken or value.unspoken
@@ -165,16 +165,20 @@ def gather(query: Query, outputs: Sequence[Output]) -> Reply:
         reply.audio = np.concatenate(sounds)
     for port, chunks in by_port.items():
         if port == "prompt_logprobs":
-            reply.prompt_logprobs = [_unfolded(token) for chunk in chunks for token in chunk]
+            reply.prompt_logprobs = [token for chunk in chunks for token in chunk]
         else:
             setattr(reply, port, np.concatenate(chunks) if chunks else np.empty((0, 0), np.float32))
     return reply
 
 
-def _unfolded(token: Token) -> Token:
-    return replace(token, top=tuple(token.top))
+def _unfolded(tokens: list[Token] | None) -> list[Token] | None:
+    """A Python caller may compare, print or save a reply, so its alternatives are made."""
+    return tokens and [replace(token, top=tuple(token.top)) for token in tokens]
 
 
 async def answer(dispatcher: Dispatcher, query: Query, id: str | None = None) -> Reply:
     with query.start(dispatcher, id) as flow:
-        return gather(query, [output async for output in flow])
+        reply = gather(query, [output async for output in flow])
+    reply.logprobs = _unfolded(reply.logprobs)
+    reply.prompt_logprobs = _unfolded(reply.prompt_logprobs)
+    return reply

@@ -33,21 +33,52 @@ class Ink(NamedTuple):
     skew: float = 0  # the degrees clockwise that set its lines level, after any quarter turns
 
 
+class _Components:
+    """A mask's connected parts. Ink is sparse, so all but the labelling looks only at the pixels that are set."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        labels, count = scipy.ndimage.label(mask, _NEIGHBOURS)
+        self._shape = mask.shape
+        self._pixels = np.flatnonzero(mask)
+        self.owners = labels.ravel()[self._pixels] - 1  # [pixels]: the part of each
+        self.rows, self.columns = np.divmod(self._pixels, mask.shape[1])
+        self.tops, self.heights = self._extents(self.rows, count)
+        self.lefts, self.widths = self._extents(self.columns, count)
+        self.sides = np.maximum(self.heights, self.widths)
+
+    def mask_of(self, is_kept: np.ndarray) -> np.ndarray:
+        mask = np.zeros(self._shape, bool)
+        mask.flat[self._pixels[is_kept[self.owners]]] = True
+        return mask
+
+    def box(self, index: int) -> tuple[slice, slice]:
+        top = self.tops[index]
+        left = self.lefts[index]
+        return slice(top, top + self.heights[index]), slice(left, left + self.widths[index])
+
+    def _extents(self, coordinates: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        firsts = np.full(count, max(self._shape))
+        lasts = np.zeros(count, int)
+        np.minimum.at(firsts, self.owners, coordinates)
+        np.maximum.at(lasts, self.owners, coordinates)
+        return firsts, lasts + 1 - firsts
+
+
 def survey(image: Image.Image) -> Ink:
     darkness = _darkness(image)
     marks = _marks(darkness > _FAINTEST)
     if not marks.any():
         return Ink(is_blank=True)
     strokes = marks & (darkness > np.percentile(darkness[marks], 90) / 2)
-    labels, boxes = _components(strokes)
-    sides = np.maximum(*_sizes(boxes))
+    parts = _Components(strokes)
+    sides = parts.sides
     letter = float(np.median(sides[sides >= min(4, sides.max())]))
     is_letter = (sides >= letter / 3) & (sides <= 8 * letter)  # and no rule, frame or picture
-    letters = np.insert(is_letter, 0, False)[labels]
+    letters = parts.mask_of(is_letter)
     if is_letter.sum() < 3:
         return Ink(is_blank=False, turns=[0])
     for share in (1 / 3, 1 / 2, 3 / 4):  # thin type breaks into pieces, so its letters seem smaller than they are
-        _, words = _components(scipy.ndimage.maximum_filter(letters, max(2, round(letter * share))))
+        words = _Components(_dilated(letters, max(2, round(letter * share))))
         turns, is_clear = _turns(letters, words)
         if is_clear:
             break
@@ -82,39 +113,38 @@ def _darkness(image: Image.Image) -> np.ndarray:
 
 def _marks(ink: np.ndarray) -> np.ndarray:
     """Without dust, punched holes and the shadows along the edges."""
-    labels, boxes = _components(ink)
-    heights, widths = _sizes(boxes)
-    sides = np.maximum(heights, widths)
-    areas = np.bincount(labels[ink], minlength=len(boxes) + 1)[1:]
-    is_round = (areas > 0.7 * sides**2) & (areas > 0.7 * heights * widths)
+    parts = _Components(ink)
+    sides = parts.sides
+    areas = np.bincount(parts.owners, minlength=len(sides))
+    is_round = areas > 0.7 * sides**2
     inset = round(_EDGE * min(ink.shape))
-    inner = labels[inset : ink.shape[0] - inset, inset : ink.shape[1] - inset]
-    is_inside = np.bincount(inner[inner > 0], minlength=len(boxes) + 1)[1:] > 0
-    is_mark = is_inside & ~is_round & (sides >= _SMALLEST_MARK * max(ink.shape))
-    return np.insert(is_mark, 0, False)[labels]
+    is_inner = (parts.rows >= inset) & (parts.rows < ink.shape[0] - inset)
+    is_inner &= (parts.columns >= inset) & (parts.columns < ink.shape[1] - inset)
+    is_inside = np.bincount(parts.owners[is_inner], minlength=len(sides)) > 0
+    return parts.mask_of(is_inside & ~is_round & (sides >= _SMALLEST_MARK * max(ink.shape)))
 
 
-def _components(mask: np.ndarray) -> tuple[np.ndarray, list[tuple[slice, slice]]]:
-    labels, _ = scipy.ndimage.label(mask, _NEIGHBOURS)
-    return labels, scipy.ndimage.find_objects(labels)
+def _dilated(mask: np.ndarray, size: int) -> np.ndarray:
+    """By a square, in shifts that double. SciPy's filter takes ten times as long."""
+    grown = np.pad(mask, (size // 2, (size - 1) // 2))
+    covered = 1
+    while covered < size:
+        shift = min(covered, size - covered)
+        grown = grown[shift:] | grown[:-shift]
+        grown = grown[:, shift:] | grown[:, :-shift]
+        covered += shift
+    return grown
 
 
-def _sizes(boxes: list[tuple[slice, slice]]) -> tuple[np.ndarray, np.ndarray]:
-    """Heights and widths."""
-    sizes = np.array([[side.stop - side.start for side in box] for box in boxes], int).reshape(-1, 2)
-    return sizes[:, 0], sizes[:, 1]
-
-
-def _turns(letters: np.ndarray, words: list[tuple[slice, slice]]) -> tuple[Sequence[int], bool]:
+def _turns(letters: np.ndarray, words: _Components) -> tuple[Sequence[int], bool]:
     """Words are longer than they are high, and more letters rise above the small ones than hang below them."""
-    heights, widths = _sizes(words)
-    lying = np.flatnonzero(widths > 1.6 * heights)
-    standing = np.flatnonzero(heights > 1.6 * widths)
+    lying = np.flatnonzero(words.widths > 1.6 * words.heights)
+    standing = np.flatnonzero(words.heights > 1.6 * words.widths)
     is_sideways = len(standing) > len(lying)
     voters, others = (standing, lying) if is_sideways else (lying, standing)
     if len(voters) <= 3 * len(others):
         return _ANY_TURN, False
-    votes = [_rise(letters[words[index]].sum(0 if is_sideways else 1)) for index in voters[:_MOST_WORDS]]
+    votes = [_rise(letters[words.box(index)].sum(0 if is_sideways else 1).tolist()) for index in voters[:_MOST_WORDS]]
     lead = sum(votes)
     is_clear = abs(lead) > _SURE * math.sqrt(np.count_nonzero(votes))
     if is_sideways:  # or it is written in columns
@@ -122,12 +152,12 @@ def _turns(letters: np.ndarray, words: list[tuple[slice, slice]]) -> tuple[Seque
     return ((180, 0) if lead < 0 and is_clear else (0, 180)), is_clear
 
 
-def _rise(profile: np.ndarray) -> int:
+def _rise(profile: list[int]) -> int:
     """1 if a word has more ink before its body than after it, and -1 if less."""
-    body = np.flatnonzero(profile >= 0.45 * profile.max())
-    before = int(profile[: body[0]].sum())
-    after = int(profile[body[-1] + 1 :].sum())
-    return int(np.sign(before - after)) if abs(before - after) > 0.02 * profile.sum() else 0
+    least = 0.45 * max(profile)
+    body = [index for index, ink in enumerate(profile) if ink >= least]
+    lead = sum(profile[: body[0]]) - sum(profile[body[-1] + 1 :])
+    return (1 if lead > 0 else -1) if abs(lead) > 0.02 * sum(profile) else 0
 
 
 def _count_lines(letters: np.ndarray) -> int:
@@ -138,10 +168,9 @@ def _count_lines(letters: np.ndarray) -> int:
 
 def _skew(letters: np.ndarray) -> float:
     """The angle at which the ink gathers most sharply in lines, whether they run across the page or down it."""
-    rows, columns = np.nonzero(letters)
-    voters = np.random.default_rng(0).integers(len(rows), size=_SKEW_PIXELS)
-    rows = rows[voters]
-    columns = columns[voters]
+    pixels = np.flatnonzero(letters)
+    voters = pixels[np.random.default_rng(0).integers(len(pixels), size=_SKEW_PIXELS)]
+    rows, columns = np.array(np.divmod(voters, letters.shape[1]), float)
     slopes = np.tan(np.radians(_SKEWS))
     across = [_concentration(rows + slope * columns) for slope in slopes]
     down = [_concentration(columns - slope * rows) for slope in slopes]
