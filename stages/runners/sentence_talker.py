@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from cachetools import LRUCache
 
 from omnistage.stages.host.deadlines import DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Declaration, Defer, Input, Job, Runner
@@ -22,6 +23,8 @@ from omnistage.stages.speech.talking.alignment import word_spans
 # A pass's time and memory grow faster than its length. This is about the longest sentence of prose.
 _MAX_PHONEMES = 320
 _PLAIN_WORD = re.compile("[a-z]+")
+_KEPT_WORDS = 2**14
+_LONGEST_KEPT_WORD = 24  # characters
 DECLARATION = Declaration(
     name="",
     kind="iterative",
@@ -75,6 +78,7 @@ class SentenceTalker(Runner):
         self._scheduler = DeadlineScheduler(gpu_claims)
         # Jobs with no listener wait as one, or a listener would wait for a sentence of each.
         self._unheard = PlaybackBuffer(has_listener=False)
+        self._word_phonemes: LRUCache[tuple[str, str, str], list[str]] = LRUCache(_KEPT_WORDS)
         self.declaration = replace(self.declaration, voices=tuple(voices))
         self._languages = {name: language_code(voice.espeak_voice) for name, voice in voices.items()}
         identifier()  # loaded now, so that no request waits for it
@@ -141,13 +145,13 @@ class SentenceTalker(Runner):
         if line.refusal:
             job.emit("audio", Audio(_silence(0), speech.characters + len(line.text), unspoken=line.refusal))
         else:
-            speech.pieces += self._pieces(speech, line)
+            speech.pieces += self._pieces(speech, line, job.cache_salt)
             speech.voice = line.voice
             speech.pause = PAUSE_S / speech.speed if speech.said else 0
         speech.characters += len(line.text)
         speech.lines.popleft()
 
-    def _pieces(self, speech: _Speech, line: VoicedSentence) -> list[_Piece]:
+    def _pieces(self, speech: _Speech, line: VoicedSentence, cache_salt: str) -> list[_Piece]:
         voice = self._voices[line.voice]
         most = round(_MAX_PHONEMES * min(1, speech.speed))
         pieces = []
@@ -155,8 +159,21 @@ class SentenceTalker(Runner):
             cuts = _cut(voice.phonemize(words), most)
             pieces += [_Piece(phonemes, []) for phonemes in cuts if any(map(str.isalnum, phonemes))]
         if voice.times_words and pieces:
-            _find_words(line.text, speech.characters, voice, pieces)
+            written = list(re.finditer(r"\S+", line.text))
+            alone = [self._said_alone(word[0], line.voice, cache_salt) for word in written]
+            _find_words(written, alone, speech.characters, pieces)
         return pieces
+
+    def _said_alone(self, word: str, voice_name: str, cache_salt: str) -> list[str]:
+        """To normalise and phonemize every word anew would take about as long as a GPU takes to say them."""
+        voice = self._voices[voice_name]
+        key = (cache_salt, voice_name, word)
+        phonemes = self._word_phonemes.get(key)
+        if phonemes is None:
+            phonemes = voice.phonemize(word if _PLAIN_WORD.fullmatch(word) else as_spoken(word, voice.espeak_voice))
+            if len(word) <= _LONGEST_KEPT_WORD:
+                self._word_phonemes[key] = phonemes
+        return phonemes
 
     def _say(self, job: Job) -> None:
         speech: _Speech = job.state
@@ -173,12 +190,8 @@ class SentenceTalker(Runner):
         job.emit("audio", Audio(samples, None if speech.pieces else speech.characters, words=tuple(words)))
 
 
-def _find_words(text: str, before: int, voice: Voice, pieces: list[_Piece]) -> None:
+def _find_words(written: list[re.Match[str]], alone: list[list[str]], before: int, pieces: list[_Piece]) -> None:
     """Gives each written word that is said to its piece. `before` counts the characters before the text."""
-    written = list(re.finditer(r"\S+", text))
-    # Normalising every word alone would take about as long as a GPU takes to say them.
-    spoken = (word[0] if _PLAIN_WORD.fullmatch(word[0]) else as_spoken(word[0], voice.espeak_voice) for word in written)
-    alone = [voice.phonemize(word) for word in spoken]
     whole = [phoneme for piece in pieces for phoneme in (*piece.phonemes, " ")]
     remaining = deque(pieces)
     first = 0
