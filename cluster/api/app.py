@@ -15,6 +15,7 @@ from omnistage.cluster.api.batches.scheduler import BatchScheduler
 from omnistage.cluster.api.batches.store import Store
 from omnistage.cluster.api.errors import as_api_error
 from omnistage.cluster.api.middleware.admission import AdmissionMiddleware
+from omnistage.cluster.api.middleware.bursts import SpreadBursts
 from omnistage.cluster.api.middleware.client_secrets import ClientSecrets
 from omnistage.cluster.api.middleware.gate import Gate
 from omnistage.cluster.api.middleware.keys import Keys
@@ -97,6 +98,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after", "x-audio-track", "x-audio-tracks"],
         )
+    app.add_middleware(SpreadBursts)
     app.include_router(health.router, responses=FAILURES)
     app.include_router(playground.router)
     add_examples(app, dispatcher.service.model_name)

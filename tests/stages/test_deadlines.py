@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from omnistage.cluster.api.middleware import bursts
 from omnistage.stages import Declaration, Runner, Wait
 from omnistage.stages.host import deadlines, gpu_claims
 from omnistage.stages.host.deadlines import LEAD_S, PATIENCE_S, RESERVE_S, DeadlineScheduler, PlaybackBuffer
@@ -184,6 +185,15 @@ def test_in_a_burst_newcomers_wait_so_that_no_listener_runs_dry_and_chunks_grow(
     calls = simulate(str(tmp_path), [Caller(index / 2000) for index in range(400)])
     assert max(call.longest_stall for call in calls) == 0
     assert median(call.chunks for call in calls) < 25
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_a_slow_ingress_stalls_listeners_unless_it_spreads_a_burst(tmp_path, monkeypatch, spread):
+    if not spread:
+        monkeypatch.setattr(bursts, "REQUESTS_PER_TURN", math.inf)
+    calls = simulate(str(tmp_path), [Caller(index / 5000) for index in range(256)], rounds=2, request_s=0.003)
+    longest = max(call.longest_stall for call in calls)
+    assert longest == 0 if spread else longest > 0.1
 
 
 def test_files_take_what_the_listeners_leave(tmp_path):

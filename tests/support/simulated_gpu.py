@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
+from omnistage.cluster.api.middleware import bursts
 from omnistage.stages.host import deadlines, gpu_claims
 from omnistage.stages.host.deadlines import DeadlineScheduler, PlaybackBuffer
 from omnistage.stages.host.runner import Defer, Stream
@@ -150,8 +151,27 @@ def _talker_cost(decodes, prefill):
     return (2.8 + 2.2 * experts_read + 0.012 * decodes + 0.002 * prefill) / 1000
 
 
-def simulate(folder, arrivals, rounds=1):
-    """`arrivals` are callers. Each calls `rounds` times, as soon as its last reply has ended. Returns all the calls."""
+class _Ingress:
+    """One event loop, which sends no audio while it parses requests."""
+
+    def __init__(self, request_s):
+        self.request_s = request_s
+        self.waiting = deque()
+        self.busy_until = 0
+
+    def read(self, thinker, now):
+        callers = []
+        while self.waiting and self.waiting[0].arrived <= now and len(callers) < bursts.REQUESTS_PER_TURN:
+            callers.append(self.waiting.popleft())
+        self.busy_until = now + self.request_s * len(callers)
+        thinker.inbox += [(self.busy_until + 2 * HOP_S, caller, FRAMES) for caller in callers]
+
+
+def simulate(folder, arrivals, rounds=1, request_s=0):
+    """`arrivals` are callers. Each calls `rounds` times, as soon as its last reply has ended. Returns all the calls.
+
+    The ingress takes `request_s` to parse a request.
+    """
     clock = SimpleNamespace(now=1.0)
     fake = SimpleNamespace(monotonic=lambda: clock.now)
     with (
@@ -162,20 +182,24 @@ def simulate(folder, arrivals, rounds=1):
         stages = [_Engine(folder, _thinker_cost), _Engine(folder, _talker_cost), _Vocoder(folder)]
         for caller in arrivals:
             caller.arrived += clock.now
-            stages[0].inbox.append((caller.arrived + 2 * HOP_S, caller, FRAMES))
+        ingress = _Ingress(request_s)
+        ingress.waiting += sorted(arrivals, key=lambda caller: caller.arrived)
         calls = list(arrivals)
         heard = deque()
         num_ended = 0
         while num_ended < len(calls):
             clock.now += TICK_S
             _tick(stages, heard, clock.now)
+            if ingress.busy_until > clock.now:
+                continue
             while heard and heard[0][0] <= clock.now:
                 _, caller, frames = heard.popleft()
                 caller.hear(frames, clock.now)
                 num_ended += bool(caller.ended)
                 if caller.ended and len(calls) < rounds * len(arrivals):
                     calls.append(Caller(clock.now, caller.has_listener))
-                    stages[0].inbox.append((clock.now + 2 * HOP_S, calls[-1], FRAMES))
+                    ingress.waiting.append(calls[-1])
+            ingress.read(stages[0], clock.now)
     return calls
 
 
