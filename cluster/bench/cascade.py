@@ -10,6 +10,7 @@ from omnistage.cluster.bench.accuracy import texts
 from omnistage.cluster.bench.accuracy.recordings import Speaker
 from omnistage.cluster.bench.client import Trace
 from omnistage.cluster.bench.conversation import MANUAL_TURNS, converse
+from omnistage.cluster.bench.interruption import OBJECTION, seconds_to_interrupt
 from omnistage.cluster.bench.report import Report, setting_of
 from omnistage.cluster.bench.server import serving_model
 from omnistage.cluster.bench.suites import Say
@@ -36,6 +37,7 @@ class _Callers:
         lot = Random(0)
         speaker = Speaker()
         self._questions = [speaker.say(texts.question(lot)) / 2 for _ in range(_QUESTIONS)]
+        self._objection = speaker.say(OBJECTION) / 2
         self._random = np.random.default_rng(0)
         self._count = 0
 
@@ -47,6 +49,10 @@ class _Callers:
         began = time.perf_counter()
         traces = [trace for call in asyncio.run(all_calls()) for trace in call]
         return SpokenLoad(calls, traces, time.perf_counter() - began)
+
+    def interrupt_ms(self, url: str) -> float:
+        waits = [asyncio.run(seconds_to_interrupt(url, self._objection)) for _ in range(_TURNS_ALONE)]
+        return 1000 * float(np.median(waits))
 
     async def _call(self, url: str, turns: int, live_from: float | None) -> list[Trace]:
         self._count += 1
@@ -73,12 +79,16 @@ def cascade(model: str, most_calls: int, say: Say) -> Report:
         callers.load(server.url, 1, 1, live=False)  # warms up
         say("Timing one call")
         loads = [callers.load(server.url, 1, _TURNS_ALONE, live=False)]
+        figures = {}
+        if "turn_detector" in blueprint.stages:  # without it, any speech interrupts at once
+            say("Timing interruptions")
+            figures["cascade_interrupt_ms"] = callers.interrupt_ms(server.url)
         for calls in [*(each for each in _LOADS if each < most_calls), most_calls]:
             if not _keeps_up(loads[-1]):
                 break
             say(f"Timing {calls} calls at once")
             loads.append(callers.load(server.url, calls, _TURNS, live=True))
-    return Report(setting, {"omnistage": figures_of(loads)}, list(loads))
+    return Report(setting, {"omnistage": figures_of(loads) | figures}, list(loads))
 
 
 def figures_of(loads: list[SpokenLoad]) -> Figures:

@@ -38,14 +38,18 @@ class Server:
             time.sleep(0.25)
         raise StageError("the server did not start")
 
-    def cpu_seconds(self, stage: str) -> float:
-        """Of all the threads of that stage's processes."""
-        total = 0.0
+    def processes_of(self, stage: str) -> list[psutil.Process]:
+        found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if f"Stage[{stage}" in " ".join(process.cmdline()):
-                    total += sum(process.cpu_times()[:2])
-        return total
+                    found.append(process)
+        return found
+
+    def cpu_seconds(self, stage: str) -> float:
+        """Of all the threads of that stage's processes."""
+        times = [process.cpu_times() for process in self.processes_of(stage)]
+        return sum(own.user + own.system for own in times)
 
     def memory_gb(self) -> float:
         """Of all its processes, with shared pages counted once where the system can tell."""

@@ -15,6 +15,7 @@ from omnistage.cluster.bench.bare import bare_tokens_per_s
 from omnistage.cluster.bench.baseline import measure_transformers, transformers_decode_rate
 from omnistage.cluster.bench.checks.agreement import Agreement, measure_agreement
 from omnistage.cluster.bench.conversation import measure_conversation, measure_crowd
+from omnistage.cluster.bench.recovery import seconds_until_back
 from omnistage.cluster.bench.report import Report, own_setting
 from omnistage.cluster.bench.server import MODEL_NAME, Server, serving
 from omnistage.cluster.bench.stand_in import write_stand_in
@@ -47,6 +48,12 @@ def vl(shape: Path | None, streams: int, baseline: bool, say: Say, quantization:
             ours |= traffic.measure_text_streams(target, server, streams)
             ours |= growth.measure_growth(target, server, streams)
             ours |= watch.under_stress("vl7b", target, vl_body, streams)
+        say("Timing a start with the kernels compiled, and a thinker's return from a kill")
+        began = time.perf_counter()
+        with serving(deployment_of(context, growth.LONGEST)) as server:
+            server.wait_until_healthy()
+            ours["vl7b_ready_s"] = time.perf_counter() - began
+            ours["stage_back_s"] = seconds_until_back(Target(server.url, MODEL_NAME, say), server)
         say("Timing the text through Serve's proxy")
         with serving(deployment_of(context, growth.LONGEST) | {"server": {"replicas": 2}}) as server:
             server.wait_until_healthy()

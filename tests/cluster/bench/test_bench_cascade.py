@@ -10,7 +10,7 @@ from omnistage.cluster.bench.client import Trace
 from omnistage.cluster.bench.target import SpokenLoad
 from omnistage.cluster.cli.bench import bench
 from omnistage.configs import DEPLOYMENTS
-from support.voices import kokoro_folder
+from support.voices import kokoro_folder, smart_turn_file
 
 
 def calls(count, waits, second_chunk_after=0.5):
@@ -43,9 +43,11 @@ def test_the_shipped_cascade_answers_live_calls_aloud(tmp_path, monkeypatch):
     monkeypatch.setattr(cascade, "_keeps_up", lambda load: True)  # so that a slow machine reaches the live calls
     deployment = yaml.safe_load((DEPLOYMENTS / cascade.DEFAULT_CASCADE).read_text())
     deployment["stages"]["talker"]["model"] = str(kokoro_folder())
+    deployment["stages"]["turn_detector"] = {"model": smart_turn_file()}
     (tmp_path / "own.yaml").write_text(yaml.safe_dump(deployment))
     bench("cascade", tmp_path / "out.json", tmp_path / "out.svg", streams=2, checkpoint=str(tmp_path / "own.yaml"))
     found = json.loads((tmp_path / "out.json").read_text())
     assert [(load["streams"], load["requests"]) for load in found["loads"]] == [(1, 2), (2, 2)]
     assert all(0 < load["tokens"] <= 8 and load["audio_length"] > 0.5 for load in found["loads"])
     assert found["figures"]["omnistage"]["cascade_turn_ms"] == found["loads"][0]["first_audio_ms"]["median"]
+    assert found["figures"]["omnistage"]["cascade_interrupt_ms"] > 0  # the silence before it did not interrupt

@@ -65,6 +65,7 @@ def test_vl_stands_beside_transformers_and_the_bare_engine(run):
     assert shares | {"vl7b_text_tokens_per_s_8", "vl7b_page_first_token_ms", "first_request_ratio"} < set(
         found["omnistage"]
     )
+    assert {"vl7b_ready_s", "stage_back_s"} < set(found["omnistage"])
 
 
 def test_two_servers_take_the_same_loads_in_turn(run):
