@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from scipy.signal import iirpeak, lfilter
 
 from omnistage.stages.media.audio import decode_track
 from omnistage.stages.request.chunks import SAMPLE_RATE
@@ -33,6 +34,25 @@ def tune(seconds):
     pitches = 262 * 2 ** (np.resize([0, 4, 7, 12, 9, 5, 2, 7], 2 * seconds) / 12)
     notes = [sum(np.sin(2 * np.pi * n * pitch * time) / n**2 for n in (1, 2, 3)) for pitch in pitches]
     return np.concatenate([0.3 * note * np.exp(-4 * time) for note in notes]).astype(np.float32)
+
+
+def hum(pitch, seconds, syllables):
+    """A rising "mm-hm" or a falling "hmm". The lips are closed, so nearly all its energy is below 500 Hz."""
+    random = np.random.default_rng(pitch)
+    time = np.linspace(0, 1, round(seconds * SAMPLE_RATE))
+    if syllables == 2:
+        contour = np.interp(time, [0, 0.4, 0.55, 1], [1, 0.95, 1.15, 1.35])
+        voicing = np.interp(time, [0, 0.08, 0.35, 0.43, 0.5, 0.58, 0.85, 1], [0, 1, 0.9, 0.05, 0.05, 1, 0.9, 0])
+    else:
+        contour = np.interp(time, [0, 0.3, 1], [1.1, 1.15, 0.85])
+        voicing = np.interp(time, [0, 0.1, 0.8, 1], [0, 1, 0.8, 0])
+    jitter = np.interp(time, np.linspace(0, 1, 60), random.normal(1, 0.01, 60))
+    pulses = np.diff(np.floor(np.cumsum(pitch * contour * jitter) / SAMPLE_RATE), prepend=0)
+    breath = random.normal(0, 0.01, len(time)) * (1 - voicing) * np.sin(np.pi * time) ** 4
+    source = lfilter([1], [1, -0.95], pulses * voicing + breath)
+    resonances = (250, 80, 1), (1100, 200, 0.12), (2200, 250, 0.15)  # Hz, bandwidth and gain
+    sound = sum(gain * lfilter(*iirpeak(hz, hz / width, SAMPLE_RATE), source) for hz, width, gain in resonances)
+    return (0.3 * sound / np.abs(sound).max()).astype(np.float32)
 
 
 def scene(*parts):

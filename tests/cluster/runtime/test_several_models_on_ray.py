@@ -83,7 +83,8 @@ def test_two_real_models_answer_as_they_do_alone_while_one_is_killed_and_the_oth
     def answers(*names):
         return dict(zip(names, pool.map(lambda name: ask(server, name, QUESTION, TOKENS).text.strip(), names)))
 
-    with serving(tmp_path, "chat.yaml", "small.yaml") as server, ThreadPoolExecutor() as pool:
+    arguments = "chat.yaml", "small.yaml", "--dtype", "float32"  # as the reference is, on a GPU too
+    with serving(tmp_path, *arguments) as server, ThreadPoolExecutor() as pool:
         assert states(server) == {"chat": "ready", "small": "asleep"}
         assert answers("chat", "small") == expected  # one answers while the other starts
         assert answers("chat", "small", "chat", "small") == expected

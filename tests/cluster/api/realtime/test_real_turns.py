@@ -1,4 +1,4 @@
-"""Smart Turn and Whisper on Kokoro's speech. With `-s` it prints the rates that docs/realtime.md gives."""
+"""Smart Turn and Whisper on Kokoro's speech. With `-s` it prints the rates that docs/benchmarks.md gives."""
 
 import asyncio
 import itertools
@@ -19,7 +19,7 @@ from omnistage.stages.request.options import Limits
 from support.callers import python_of
 from support.harness import run_one
 from support.media import listener
-from support.sounds import hiss
+from support.sounds import hiss, hum
 from support.voices import kokoro, said_by, spoken_by, turn_detector
 
 pytestmark = pytest.mark.extended
@@ -137,8 +137,15 @@ def test_backchannels_pass_and_objections_interrupt():
     assert len(delays) == len(objections) and np.median(delays) < 0.5
 
 
-@pytest.mark.xfail(strict=True, reason="Whisper hears words in half of Kokoro's attempts at a hum")
-def test_hums_pass():
+def test_hums_with_closed_lips_pass_though_they_count_as_speech():
+    shapes = (0.45, 2), (0.65, 2), (0.4, 1)
+    hums = [hum(pitch, *shape) for pitch in (95, 120, 180, 220) for shape in shapes]
+    assert all(seconds_of(Started, with_hiss(0.5, sound, 0.6), "server_vad") for sound in hums)
+    assert not interruptions(hums)
+
+
+@pytest.mark.xfail(strict=True, reason="Kokoro puts vowels into a hum, and Whisper hears words in half of them")
+def test_kokoro_s_hums_pass():
     hums = [kokoro()._voices[voice].say(list("mh\u02c8m."), 1)[0] for voice in VOICES]
     hums += [spoken_by(voice, "Uh-huh.") for voice in VOICES]
     delays = interruptions(hums)
