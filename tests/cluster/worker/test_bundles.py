@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -6,7 +8,7 @@ import ray.cloudpickle
 import torch
 
 from omnistage.cluster.requests.flow import Output
-from omnistage.cluster.requests.query import Query, gather
+from omnistage.cluster.requests.query import Query, answer
 from omnistage.cluster.worker import tensors
 from omnistage.cluster.worker.bundles import Bundle
 from omnistage.cluster.worker.protocol import Delivery
@@ -37,13 +39,18 @@ def test_every_field_of_a_chunk_survives_including_one_that_is_added_later(kind)
     assert type(arrived) is kind and vars(arrived) == fields | {"added": "later"}
 
 
-def test_a_tokens_alternatives_arrive_as_the_tokens_that_they_stand_for():
+def test_a_tokens_alternatives_arrive_as_the_tokens_that_they_stand_for(monkeypatch):
     others = Token("é", "é".encode(), -0.5), Token("\ufffd", b"\xc3", -2.0)
     token = Token.of(b"a", -1.0, Alternatives(("é".encode(), b"\xc3"), (-0.5, -2.0)))
     [chunk] = ray.cloudpickle.loads(ray.cloudpickle.dumps(Bundle([Chunk("job", "text", 0, Text("a", (1,), (token,)))])))
     [arrived] = chunk.value.logprobs
     assert (len(arrived.top), arrived.top[-1], arrived.top[:1]) == (2, others[1], others[:1])
-    [whole] = gather(Query(messages=[], llm={"logprobs": 2}), [Output("thinker:text", chunk.value)]).logprobs
+
+    async def flow():
+        yield Output("thinker:text", chunk.value)
+
+    monkeypatch.setattr(Query, "start", lambda *_: contextlib.nullcontext(flow()))
+    [whole] = asyncio.run(answer(None, Query(messages=[], llm={"logprobs": 2}))).logprobs
     assert whole == Token("a", b"a", -1.0, others) and list(whole.others()) == list(arrived.others())
 
 
