@@ -1,5 +1,5 @@
-# Any Debian or Ubuntu image that has Python 3.11 or later, with its headers and its venv module.
-ARG BASE=python:3.11-slim
+# Any Debian or Ubuntu image that has Python 3.14, with its headers and its venv module.
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 
 # Triton compiles its launchers with a C compiler at run time. PyTorch's wheels bring the CUDA libraries.

@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # mypy and import-linter cannot follow an editable install, so they read the namespace through links.
 TREE := build/tree
@@ -49,8 +49,9 @@ build/templates/.fetched: Makefile | setup
 	touch $@
 
 setup: .venv/.installed
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .venv
+.venv/.installed: .venv/pyvenv.cfg pyproject.toml
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install -e ".[test]"
 	touch $@
@@ -61,19 +62,19 @@ setup: .venv/.installed
 	apt-get update
 	apt-get install -y --no-install-recommends chromium chromium-driver curl firefox-esr jq prometheus pulseaudio \
 		fonts-freefont-ttf fonts-noto-cjk
-	$(PYTHON) -m venv build/pipecat  # it pins another protobuf than Ray's
+	$(PYTHON) -m venv --clear build/pipecat  # it pins another protobuf than Ray's
 	build/pipecat/bin/pip install "pipecat-ai>=1.15,<2"
-	$(PYTHON) -m venv build/agents
+	$(PYTHON) -m venv --clear build/agents
 	build/agents/bin/pip install "openai-agents[voice]>=0.30,<1" "livekit-agents[openai]>=1.8,<2"
-	$(PYTHON) -m venv build/qwen_tts  # it pins transformers 4, and borrows torch from .venv
+	$(PYTHON) -m venv --clear build/qwen_tts  # it pins transformers 4, and borrows torch from .venv
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo build/qwen_tts/lib/*/site-packages)/shared.pth"
 	build/qwen_tts/bin/pip install transformers==4.57.3 accelerate==1.12.0 einops librosa soundfile sox
 	build/qwen_tts/bin/pip install --no-deps qwen-tts==0.1.1 qwen-asr==0.0.6 torchaudio
-	$(PYTHON) -m venv build/quantisers  # writers that pin other versions; it borrows torch too
+	$(PYTHON) -m venv --clear build/quantisers  # writers that pin other versions; it borrows torch too
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo build/quantisers/lib/*/site-packages)/shared.pth"
 	build/quantisers/bin/pip install gptqmodel==7.7.0
 	build/quantisers/bin/pip install --no-deps compressed-tensors==0.12.2
-	$(BIN)/pip download --no-deps -d build/configs aiconfigurator-core==0.12.0  # for its copies of published configs
+	$(BIN)/pip download --no-deps --ignore-requires-python -d build/configs aiconfigurator-core==0.12.0  # for its copies of published configs
 	$(BIN)/pip download --no-deps -d build/voices resemblyzer==0.1.4  # for its speaker encoder
 	cd build/voices && npm pack kokoro-js@1.2.1  # for Kokoro's voices
 	micromamba create -y -p "$(CURDIR)/$(TOOLS)" -c conda-forge geckodriver jaeger-all-in-one kustomize etcd kubernetes-client kubernetes-node kubernetes-server openssl

@@ -3,14 +3,12 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-T = TypeVar("T")
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -35,7 +33,7 @@ def progress() -> Iterator[Callable[[str], None]]:
         status.stop()
 
 
-def awaited(items: Iterator[T], text: str) -> Iterator[T]:
+def awaited[T](items: Iterator[T], text: str) -> Iterator[T]:
     """On a terminal, shows the time that has passed until the first item comes. A page takes a CPU many seconds."""
     columns = SpinnerColumn(), text, TimeElapsedColumn()
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as display:

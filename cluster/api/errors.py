@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
@@ -14,7 +14,6 @@ from omnistage.cluster.api.replies import Failure
 from omnistage.stages.errors import InputError, OverloadedError, StageError, UnavailableError, quoted
 
 log = logging.getLogger(__name__)
-Model = TypeVar("Model", bound=BaseModel)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _UNION_MEMBER = re.compile(r"^(str|bytes|constrained-\w+)$|^(list|literal|function-\w+|tagged-union)\[")
 
@@ -58,7 +57,7 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError("the server failed; its log has the cause", status=500)
 
 
-def validated(model: type[Model], value: Any, *where: str) -> Model:
+def validated[Model: BaseModel](model: type[Model], value: Any, *where: str) -> Model:
     """For what does not come as a request's body."""
     try:
         return model.model_validate(value)

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from omnistage.cluster.api.middleware.keys import Caller
 from omnistage.stages.request.options import Limits
 from omnistage.stages.request.structure import Census, has_few_marks
 
-T = TypeVar("T")
 # A document within both takes the loop a few milliseconds at worst, and spares the changes of thread.
 _LIGHT_MARKS = 4000
 _LIGHT_BYTES = 4 * 2**20
@@ -29,7 +28,7 @@ class Lane:
         self._max_items = limits.max_json_items
         self._max_token_ids = limits.max_prompt_chars if takes_token_ids else 0
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, work: Callable[..., T], *arguments: Any) -> T:
         if not self.is_heavy:
             return work(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

@@ -4,10 +4,9 @@ They are typed dictionaries, not pydantic models, so that a streamed chunk pays 
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from pydantic import Field, WithJsonSchema
-from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
 
 from omnistage.stages.request.chunks import AudioTrack
 

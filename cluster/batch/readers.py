@@ -4,7 +4,7 @@ import base64
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import loky
 
@@ -16,7 +16,6 @@ from omnistage.stages.media.long_video import pieces
 from omnistage.stages.request.clips import Span
 from omnistage.stages.request.options import Limits
 
-T = TypeVar("T")
 COUNT = max(2, min(32, loky.cpu_count() // 2))  # the other cores feed the model
 _PATIENCE_S = 120
 
@@ -55,7 +54,7 @@ class Readers:
     def close(self) -> None:
         self._pool.close()
 
-    def _call(self, task: Callable[..., T], *arguments: Any) -> T:
+    def _call[T](self, task: Callable[..., T], *arguments: Any) -> T:
         """A worker may be killed for the memory that others hold, so a fresh one gets a second try."""
         with contextlib.suppress(StageError):
             return self._pool.call(self._budget, task, *arguments)

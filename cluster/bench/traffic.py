@@ -68,12 +68,16 @@ def first_request_ratio(target: Target, body: Callable[[], Body], timing: str) -
     return {"first_request_ratio": first.median(timing) / later.median(timing)}
 
 
+def _any_side() -> int:
+    return int(_random.integers(700, 1101))
+
+
 def measure_vl_traffic(target: Target, streams: int, greedy: float) -> Figures:
     """`greedy` is the tokens a second of the same text with no options."""
     target.say("Timing options and other images")
     figures = {f"vl7b_{name}_share": text_tokens_per_s(target, streams, own) / greedy for name, own in OPTIONS.items()}
     bodies: dict[str, Callable[[], Body]] = {
-        "any_size": lambda: vl_body(tuple(_random.integers(700, 1101, 2).tolist())),
+        "any_size": lambda: vl_body((_any_side(), _any_side())),
         "page": partial(vl_body, PAGE),
     }
     for name, body in bodies.items():

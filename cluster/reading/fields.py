@@ -6,9 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, NamedTuple
-
-from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
+from typing import Any, NamedTuple, TypedDict
 
 from omnistage.cluster.reading.doubts import NUMBER, SURE_VALUE, normalised, words
 from omnistage.cluster.reading.transcript import ScoredText

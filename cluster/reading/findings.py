@@ -1,8 +1,6 @@
 """What the reader has to say about a page."""
 
-from typing import Literal
-
-from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
+from typing import Literal, TypedDict
 
 Kind = Literal["blank", "turned", "retried", "doubtful", "cut off", "unreadable", "unread", "unwritten"]
 HARMLESS = ("blank", "turned", "retried")

@@ -5,14 +5,12 @@ import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from omnistage.cluster.requests.dispatcher import Dispatcher, Service
 from omnistage.cluster.requests.flow import Flow
 from omnistage.cluster.requests.query import Query, Reply, answer
 from omnistage.stages.errors import StageError
-
-T = TypeVar("T")
 
 
 class Client:
@@ -24,7 +22,7 @@ class Client:
         self._thread.start()
         self.dispatcher = self.run(self._connect(service)).result()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def run[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():
             work.close()
             raise StageError("the pipeline is closed")

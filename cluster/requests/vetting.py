@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from omnistage.stages.errors import InputError, PromptTooLongError
 from omnistage.stages.request.chunks import RawPrompt
 from omnistage.stages.request.options import Limits, LlmRequest, parse_options
 
-T = TypeVar("T")
 _AFFINITY_CHARS = 1024  # of each message
 
 
@@ -69,7 +68,7 @@ class Vetting:
     def forget(self) -> None:
         self._found.clear()
 
-    def _once(self, work: Callable[..., T], value: Any, *arguments: Any) -> T:
+    def _once[T](self, work: Callable[..., T], value: Any, *arguments: Any) -> T:
         found = self._found.get((work, id(value)))
         if found is None:
             found = (value, work(value, *arguments))

@@ -1,17 +1,15 @@
 """A step's many small messages, pickled in one call."""
 
 import pickle
-from typing import Any, TypeVar
+from typing import Any
 
 from omnistage.cluster.worker.protocol import Delivery
 from omnistage.cluster.worker.tensors import PackedTensor
 from omnistage.stages.host.messages import Chunk
 from omnistage.stages.request.chunks import Audio, Text
 
-Message = TypeVar("Message")
 
-
-class Bundle(list[Message]):
+class Bundle[Message](list[Message]):
     """Arrives as a list. Ray's pickler calls into Python for each object, so it gets only those that need it."""
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,12 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Sender(Generic[T]):
+class Sender[T]:
     """One call is in flight at a time, so whatever piles up meanwhile travels as one message."""
 
     def __init__(self, call: Callable[[list[T]], Awaitable[object]]) -> None:

@@ -2,14 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
-Value = TypeVar("Value")
 
-
-class EncoderCache(Generic[Value]):
+class EncoderCache[Value]:
     """Drops the least recently used entry once it holds more than `limit` bytes."""
 
     def __init__(self, limit: float, size_of: Callable[[Value], int]) -> None:

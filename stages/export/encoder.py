@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from omnistage.stages.export.program import Axes, Program, Range
 
-Item = TypeVar("Item")
 Call = tuple[dict[str, Tensor], int]  # a program's inputs, and the number of embeddings that they make
 Ranges = Mapping[str, Range]
 USUAL_EMBEDS = 1024
@@ -19,7 +17,7 @@ def embeds_up_to(most: int) -> dict[str, Range]:
 
 
 @dataclass(frozen=True)
-class EncoderExport(Generic[Item]):
+class EncoderExport[Item]:
     """The inputs' names and shapes are kept in engine folders, so they never change."""
 
     run: Callable[..., Tensor]  # takes the inputs by name, and returns embeddings as `Encoder.infer` does

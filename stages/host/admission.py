@@ -4,14 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 from omnistage.stages.host.preparer import Preparation
 from omnistage.stages.host.request_queue import RequestQueue
 from omnistage.stages.host.runner import Job
 from omnistage.stages.host.stopwatch import Stopwatch
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(eq=False, slots=True)
@@ -153,7 +150,7 @@ def _at_most(slots: int, rivals: list[JobState], names: list[str]) -> list[JobSt
     return allowed
 
 
-def _add(counts: Counter[Key], key: Key, change: int) -> int:
+def _add[Key: Hashable](counts: Counter[Key], key: Key, change: int) -> int:
     """Returns the new count. A key goes with its last."""
     counts[key] += change
     return counts[key] or counts.pop(key)

@@ -8,12 +8,10 @@ import math
 import time
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import TypeVar
 
 from omnistage.stages.host.gpu_claims import GpuClaims
 from omnistage.stages.host.runner import Defer
 
-T = TypeVar("T")
 FIRST_CHUNK_S = 0.16  # two frames of Qwen3's codec, the fewest from which Qwen3-Omni's vocoder makes 80 ms of audio
 # A deadline comes this long before the listener would run out. That is time for a step of each stage, and as the
 # audio plays it grows into a reserve against a pause of the ingress, the network or the client.
@@ -61,7 +59,7 @@ class DeadlineScheduler:
         self._is_claiming = False
         self._next_deadline = math.inf
 
-    def choose(self, work: Mapping[T, PlaybackBuffer], in_flight: bool = False) -> list[T]:
+    def choose[T](self, work: Mapping[T, PlaybackBuffer], in_flight: bool = False) -> list[T]:
         """Of the work that could run, that which may, the earliest deadline first.
 
         With a step `in_flight`, the stage keeps its claim.

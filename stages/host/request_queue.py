@@ -1,12 +1,9 @@
 """The order in which requests are served."""
 
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class RequestQueue(Generic[T]):
+class RequestQueue[T]:
     """Iterates by priority, the lowest first, and then by arrival."""
 
     def __init__(self, priority: Callable[[T], int]) -> None:

@@ -16,7 +16,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import loky
 import psutil
@@ -29,7 +29,6 @@ from omnistage.stages.isolation.requester import current_requester, keep_waiting
 from omnistage.stages.isolation.worker import TIME_SIGNAL
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 _POLL_S = 0.05
 _SLOW_S = 0.25
 _NICE_STEP = 1.25  # each level of niceness divides a thread's share of the CPU by this
@@ -140,7 +139,7 @@ class WorkerPool:
             while self._idle:
                 self._idle.pop().close()
 
-    def call(self, budget: Budget, task: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, budget: Budget, task: Callable[..., T], *arguments: Any) -> T:
         try:
             next(self.stream(budget, task, *arguments))
         except StopIteration as end:

@@ -6,9 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 
 class Requester(NamedTuple):
@@ -49,7 +47,7 @@ def working_for(requester: Requester) -> Iterator[None]:
         _current.reset(token)
 
 
-async def on_own_thread(work: Callable[[], T], owner: str) -> T:
+async def on_own_thread[T](work: Callable[[], T], owner: str) -> T:
     """For an event loop. Cancelling it kills the workers that `work` waits for, and it holds no shared thread."""
     gone = threading.Event()
     thread = ThreadPoolExecutor(1)

@@ -6,13 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _END: Any = object()
 
 
-def chain_in_parallel(generators: Iterable[Iterator[T]], threads: int, ahead: int) -> Generator[T, None, None]:
+def chain_in_parallel[T](generators: Iterable[Iterator[T]], threads: int, ahead: int) -> Generator[T, None, None]:
     """Each runs at most `ahead` items ahead of the reader, which bounds the memory."""
     closed = threading.Event()
 

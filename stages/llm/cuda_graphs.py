@@ -3,11 +3,9 @@
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
-
-Result = TypeVar("Result")
 
 
 def graph_sizes(largest: int) -> list[int]:
@@ -16,7 +14,7 @@ def graph_sizes(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-class Graphs(Generic[Result]):
+class Graphs[Result]:
     """`run(size)` must read only buffers that outlive it. A result holds until the next replay of any size."""
 
     def __init__(

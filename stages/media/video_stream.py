@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import loky
 import numpy as np
@@ -26,7 +26,6 @@ from omnistage.stages.request.chunks import Video
 from omnistage.stages.request.clips import Span
 from omnistage.stages.request.options import Limits
 
-T = TypeVar("T")
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
 PIXELS_A_STEP = 10**8  # each may take `max_decode_seconds`
 ROUNDING_S = 0.002  # WebM keeps times in milliseconds
@@ -217,7 +216,7 @@ class VideoStream(FrameSource):
     def _work(self, runs: list[_Run]) -> int:
         return sum(len(self._packets_of(run)) for run in runs)
 
-    def _converted(self, indices: Sequence[int], convert: Callable[[Any, _Decoder], T], pixels: int) -> Iterator[T]:
+    def _converted[T](self, indices: Sequence[int], convert: Callable[[Any, _Decoder], T], pixels: int) -> Iterator[T]:
         """Each run is decoded on a thread, where its frames are converted too, to `pixels` each."""
         runs = self._runs(indices)
         check_work(self._work(runs), *self.size, self._limits)
@@ -277,7 +276,7 @@ class VideoStream(FrameSource):
         context.flush_buffers()
 
 
-def _without_holes(items: Iterator[T | None]) -> Iterator[T]:
+def _without_holes[T](items: Iterator[T | None]) -> Iterator[T]:
     """Where no frame could be decoded, the one before stays on the screen."""
     previous = None
     due = 0

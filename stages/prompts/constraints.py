@@ -5,7 +5,7 @@ A `copy` of each advances independently, to verify draft tokens.
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from omnistage.stages.llm.sampling.bitmask import MatcherConstraint
 from omnistage.stages.prompts.reader import ThoughtReader
 from omnistage.stages.prompts.rules import cause_in
 from omnistage.stages.prompts.vocabulary import Vocabulary
-
-_Own = TypeVar("_Own")
 
 
 class GrammarConstraint(MatcherConstraint):
@@ -116,7 +114,7 @@ class ThoughtBudget(MatcherConstraint):
         return self._thought.thinking and self._left <= 0 and bool((self._ending.allowed() & self._free()).any())
 
 
-def _twin(original: _Own) -> _Own:
+def _twin[Own](original: Own) -> Own:
     twin = object.__new__(type(original))
     vars(twin).update(vars(original))
     return twin

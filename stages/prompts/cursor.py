@@ -1,10 +1,8 @@
 """Reads text that is still arriving. A parser is a generator, which yields when it needs more."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 
 
 def split_at(text: str, ends: Sequence[str]) -> tuple[str, str, str]:

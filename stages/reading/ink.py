@@ -104,7 +104,7 @@ def _darkness(image: Image.Image) -> np.ndarray:
     grey.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.BILINEAR)
     pixels = np.asarray(grey, np.float32)
     coarse = pixels[::4, ::4]
-    if np.median(coarse) < min(100, coarse.mean()):  # light on dark
+    if np.median(coarse) < min(100, float(coarse.mean())):  # light on dark
         pixels = 255 - pixels
     cells = np.asarray(Image.fromarray(pixels).reduce(_PAPER_CELL))
     paper = Image.fromarray(scipy.ndimage.grey_closing(cells, 7)).resize(grey.size, Image.Resampling.BILINEAR)
@@ -144,7 +144,8 @@ def _turns(letters: np.ndarray, words: _Components) -> tuple[Sequence[int], bool
     voters, others = (standing, lying) if is_sideways else (lying, standing)
     if len(voters) <= 3 * len(others):
         return _ANY_TURN, False
-    votes = [_rise(letters[words.box(index)].sum(0 if is_sideways else 1).tolist()) for index in voters[:_MOST_WORDS]]
+    boxes = map(words.box, voters[:_MOST_WORDS].tolist())
+    votes = [_rise(letters[box].sum(0 if is_sideways else 1).tolist()) for box in boxes]
     lead = sum(votes)
     is_clear = abs(lead) > _SURE * math.sqrt(np.count_nonzero(votes))
     if is_sideways:  # or it is written in columns

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,6 @@ from pydantic import (
     model_validator,
     with_config,
 )
-from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
 
 from omnistage.stages.documents import Strict
 from omnistage.stages.errors import InputError, TooManyMediaError, explain
@@ -239,10 +238,7 @@ class Limits(Strict):
                 )
 
 
-Options = TypeVar("Options", bound=BaseModel)
-
-
-def parse_options(model: type[Options], values: Mapping[str, Any] | None) -> Options:
+def parse_options[Options: BaseModel](model: type[Options], values: Mapping[str, Any] | None) -> Options:
     try:
         return model.model_validate(values or {})
     except ValidationError as error:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -31,17 +32,21 @@ class Store:
         self("build", "--format=docker", "--isolation=chroot", "--pull-never", f"--tag={name}", *flags, context)
 
     def build_base(self):
-        """Debian with Python, which reaches packages as this machine does; and the image that holds a pod open."""
+        """Debian with this Python, which reaches packages as this machine does; and the image that holds a pod open."""
         context = self.folder / "base"
         root = context / "root"
         context.mkdir()
-        packages = "--include=ca-certificates,python3-venv,python3-dev"
+        # Debian's own Python is too old, but brings the libraries that this one may link.
+        packages = "--include=ca-certificates,python3"
         debootstrap = ["unshare", "--mount", "debootstrap", "--variant=minbase", packages, "bookworm", root]
         subprocess.run(debootstrap, check=True, capture_output=True)
         shutil.rmtree(root / "var/cache/apt")
+        python = Path(sys.base_prefix).resolve()
+        assert python != Path("/usr"), "the image copies this Python, which must have a folder of its own"
+        shutil.copytree(python, root / python.relative_to("/"), symlinks=True, dirs_exist_ok=True)
         shutil.copy(_CERTIFICATES, root / _CERTIFICATES.relative_to("/"))
         settings = "".join(f'ENV {name}="{value}"\n' for name, value in os.environ.items() if name.startswith("PIP_"))
-        base = f"FROM scratch\nCOPY root /\nENV PATH=/usr/sbin:/usr/bin\n{settings}"
+        base = f"FROM scratch\nCOPY root /\nENV PATH={python}/bin:/usr/sbin:/usr/bin\n{settings}"
         (context / "Dockerfile").write_text(base)
         self.build("base", context)
         shutil.rmtree(root)

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -84,10 +84,7 @@ class Deleted(BaseModel):
     deleted: bool = True
 
 
-Stored = TypeVar("Stored", File, Batch)
-
-
-class Page(BaseModel, Generic[Stored]):
+class Page[Stored: (File, Batch)](BaseModel):
     object: Literal["list"] = "list"
     data: list[Stored]
     first_id: str | None

@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response, UploadFile
 from fastapi import File as Form
 from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import Field
 
-from omnistage.cluster.api.batches.objects import Batch, Deleted, File, Page, Stored, new_id, now
+from omnistage.cluster.api.batches.objects import Batch, Deleted, File, Page, new_id, now
 from omnistage.cluster.api.batches.store import BATCH, FILE, Content, Order, Shelf
 from omnistage.cluster.api.bodies import Body
 from omnistage.cluster.api.errors import ApiError
@@ -19,7 +19,6 @@ from omnistage.cluster.api.wire import FormRoute, JsonRoute
 from omnistage.cluster.batch.request_lines import Endpoint
 from omnistage.stages.errors import quoted
 
-T = TypeVar("T")
 router = APIRouter()
 _BYTES = "application/octet-stream"
 _WINDOW_S = 24 * 3600
@@ -167,7 +166,7 @@ def _kept_for(asked: int | None, param: str, exchange: Exchange) -> int:
     return asked or most
 
 
-def _found(record: T | None, kind: str, id: str, param: str = "id") -> T:
+def _found[T](record: T | None, kind: str, id: str, param: str = "id") -> T:
     """To another key, it does not exist."""
     if record is None:
         raise _missing(kind, id, param)
@@ -178,7 +177,7 @@ def _missing(kind: str, id: str, param: str) -> ApiError:
     return ApiError(f"there is no {kind} {quoted(id)}; it may have expired", param, 404)
 
 
-def _page(
+def _page[Stored: (File, Batch)](
     ids: list[str], read: Callable[[str], Stored | None], after: str, limit: int, newest_first: bool
 ) -> Page[Stored]:
     """`after` need not exist any more, as when a client deletes while it lists."""

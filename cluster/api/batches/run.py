@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.types import ASGIApp
 
@@ -17,7 +17,6 @@ from omnistage.cluster.batch.request_lines import BrokenLinesError, RequestLines
 from omnistage.cluster.batch.results import Results, Tally
 from omnistage.cluster.batch.senders import Answer, call_app
 
-T = TypeVar("T")
 _REPORT_S = 0.5
 _REPORTS_PER_QUOTA_CHECK = 10
 
@@ -27,7 +26,7 @@ class _FailedError(Exception):
         self.error = BatchError(code=code, message=message)
 
 
-async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
+async def on_thread[T](work: Callable[..., T], *arguments: Any) -> T:
     """When it is cancelled it still waits for the thread, whose files its caller is about to close."""
     task = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:

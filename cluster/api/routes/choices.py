@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 from omnistage.cluster.api.bodies import Streamable
 from omnistage.cluster.api.exchange import Exchange
@@ -13,10 +13,9 @@ from omnistage.cluster.requests.flow import Flow
 from omnistage.stages.request.chunks import Usage
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-Whole = TypeVar("Whole", covariant=True)
 
 
-class ChoiceWriter(Protocol[Whole]):
+class ChoiceWriter[Whole](Protocol):
     usage: Usage
 
     async def deltas(self, values: Sequence[Any], last: bool) -> Sequence[ChatChoiceDelta | TextChoice]:
@@ -54,7 +53,7 @@ def head_of(exchange: Exchange, id_prefix: str) -> CompletionHead:
     return {"id": f"{id_prefix}-{exchange.id}", "created": exchange.created, "model": exchange.model}
 
 
-async def whole_choices(flows: Sequence[Flow], writers: Sequence[ChoiceWriter[Whole]]) -> list[Whole]:
+async def whole_choices[Whole](flows: Sequence[Flow], writers: Sequence[ChoiceWriter[Whole]]) -> list[Whole]:
     async def read(flow: Flow, writer: ChoiceWriter[Whole]) -> Whole:
         return await writer.whole([value async for _, value in flow])
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 from fastapi import APIRouter, Response
 from pydantic import Field, NonNegativeInt
-from typing_extensions import TypedDict  # pydantic refuses the standard one before Python 3.12
 
 from omnistage.cluster.api.bodies import NonEmpty, Priority
 from omnistage.cluster.api.errors import ApiError

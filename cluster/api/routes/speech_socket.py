@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 from fastapi import WebSocket, WebSocketDisconnect
+from pydantic import BaseModel
 from pydantic_core import from_json
 
 from omnistage.cluster.api.audio_writer import AsyncAudioWriter
 from omnistage.cluster.api.bodies import Body
-from omnistage.cluster.api.errors import ApiError, Model, as_api_error, validated
+from omnistage.cluster.api.errors import ApiError, as_api_error, validated
 from omnistage.cluster.api.lane import Lane
 from omnistage.cluster.api.media_urls import MediaLoader
 from omnistage.cluster.api.middleware.client_secrets import SESSION_KEY
@@ -121,7 +122,7 @@ class _Session:
             raise WebSocketDisconnect
         return message.get("bytes") or (message.get("text") or "").encode()
 
-    async def _parse(self, model: type[Model], data: bytes) -> Model:
+    async def _parse[Model: BaseModel](self, model: type[Model], data: bytes) -> Model:
         lane = Lane(self._caller, self._limits)
         try:
             await lane.weigh_json(data)

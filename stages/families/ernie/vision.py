@@ -104,6 +104,7 @@ class ErnieVision(FrameVision):
         frames = self.frames(labelled, low_detail, self.video_processor.size, merged=2)
         for time, first in enumerate(frames):
             step = self._prepared(torch.cat([first, next(frames, first)]))
+            assert step.positions is not None
             yield replace(step, positions=step.positions + np.array([[time], [0], [0]]))
 
     def _labelled(self, frame: Image.Image, time: float) -> Image.Image:

@@ -1,7 +1,7 @@
 """Qwen3-TTS's files. The codec is a checkpoint of its own, in a subfolder."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,7 +13,6 @@ from omnistage.stages.loading.hub import fetch
 
 MODEL_TYPE = "qwen3_tts"
 CODEC_FOLDER = "speech_tokenizer"
-Config = TypeVar("Config", bound=BaseModel)
 
 
 class _Transformer(BaseModel):
@@ -109,7 +108,7 @@ class CodecConfig(BaseModel):
     decoder_config: VocoderConfig
 
 
-def parsed(kind: type[Config], checkpoint: Checkpoint) -> Config:
+def parsed[Config: BaseModel](kind: type[Config], checkpoint: Checkpoint) -> Config:
     try:
         return kind.model_validate(checkpoint.settings)
     except ValidationError as error:

@@ -3,20 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import nullcontext
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from omnistage.stages.llm.engine.cpu_threads import WIDEST_MODEL, ThreadChoice
 from omnistage.stages.llm.engine.model_runner import ModelRunner
-from omnistage.stages.llm.engine.scheduler import S, Scheduler, SchedulerOutput
+from omnistage.stages.llm.engine.scheduler import Scheduler, SchedulerOutput
+from omnistage.stages.llm.engine.sequence import Sequence
 from omnistage.stages.llm.engine.slot_table import SlotWrites
-from omnistage.stages.llm.engine.step_queue import Record, StepQueue
+from omnistage.stages.llm.engine.step_queue import StepQueue
 from omnistage.stages.llm.sampling.bitmask import Constraint
 
 
-class EngineCore(ABC, Generic[S, Record]):
+class EngineCore[S: Sequence, Record](ABC):
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.scheduler: Scheduler[S] = runner.new_scheduler()
@@ -75,7 +76,7 @@ class EngineCore(ABC, Generic[S, Record]):
         sequences = (step.sample_rows[row] for row in step.constrained_rows)
         return [None if sequence.closed else sequence.constraint for sequence in sequences]
 
-    def _after_commits(self, step: SchedulerOutput[S]) -> None:
+    def _after_commits(self, step: SchedulerOutput[S]) -> None:  # noqa: B027, an optional hook
         """`step` has just been launched, unless it is empty."""
 
     def _extra_depth(self, step: SchedulerOutput[S]) -> int:

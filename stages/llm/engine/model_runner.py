@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -33,7 +33,6 @@ from omnistage.stages.llm.speculation.state_rollback import StateRollback
 from omnistage.stages.llm.transfers import upload
 from omnistage.stages.weights.peft import Adapter, LoraPair
 
-T = TypeVar("T")
 _LONG_PREFIX = 4096
 _SCORED_ROWS = 256  # the default max_logits_len
 _NEXT_TOKENS = 1 + MAX_PREDICTION_DRAFTS  # of a text's slot
@@ -188,7 +187,7 @@ class ModelRunner:
             name, arguments = self.model.tp_group.receive_object()
             getattr(self, name)(*arguments)
 
-    def _on_all_ranks(self, method: Callable[..., T], *arguments: Any, **only_here: Any) -> T:
+    def _on_all_ranks[T](self, method: Callable[..., T], *arguments: Any, **only_here: Any) -> T:
         """The arguments travel as msgpack, in which a tuple becomes a list."""
         if self.model.tp_group.world_size == 1:
             return method(*arguments, **only_here)

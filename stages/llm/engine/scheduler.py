@@ -3,20 +3,19 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from omnistage.stages.host.request_queue import RequestQueue
 from omnistage.stages.kernels.attention import BLOCK_SIZE
 from omnistage.stages.llm.cache.block_pool import BlockPool
 from omnistage.stages.llm.engine.sequence import Sequence
 
-S = TypeVar("S", bound=Sequence)
 _BUSY_DECODES = 8
 _LEAST_PREFILL_TOKENS = 256  # of a busy step
 _BACKLOG_STEPS = 16  # a busy step grows until so many of its size would prefill all the long prompts
 
 
-class Prefill(NamedTuple, Generic[S]):
+class Prefill[S: Sequence](NamedTuple):
     """A chunk of a prompt, or of a pre-empted sequence that is being recomputed."""
 
     sequence: S
@@ -29,7 +28,7 @@ class Prefill(NamedTuple, Generic[S]):
 
 
 @dataclass
-class SchedulerOutput(Generic[S]):
+class SchedulerOutput[S: Sequence]:
     """A step's tokens are its decodes, each followed by its draft tokens, and then its prefills."""
 
     decodes: list[S]
@@ -71,7 +70,7 @@ class SchedulerOutput(Generic[S]):
         return [row for row, sequence in enumerate(self.sample_rows) if sequence.constraint]
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     """By priority, then first come, first served. When the cache is full the last is pre-empted, to be recomputed."""
 
     def __init__(
@@ -231,11 +230,11 @@ class Scheduler(Generic[S]):
         return False
 
 
-def _decodes_among(ready: list[S]) -> list[S]:
+def _decodes_among[S: Sequence](ready: list[S]) -> list[S]:
     return [s for s in ready if s.slot and s.num_computed + 1 == s.length > s.prompt_length]
 
 
-def _prefills(sequences: list[S], budget: int) -> list[Prefill[S]]:
+def _prefills[S: Sequence](sequences: list[S], budget: int) -> list[Prefill[S]]:
     prefills = []
     for sequence in sequences:
         if budget <= 0:

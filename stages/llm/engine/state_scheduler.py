@@ -4,10 +4,11 @@ from typing import Any
 
 from omnistage.stages.kernels.attention import BLOCK_SIZE
 from omnistage.stages.llm.cache.block_pool import BlockPool
-from omnistage.stages.llm.engine.scheduler import S, Scheduler, SchedulerOutput
+from omnistage.stages.llm.engine.scheduler import Scheduler, SchedulerOutput
+from omnistage.stages.llm.engine.sequence import Sequence
 
 
-class StateScheduler(Scheduler[S]):
+class StateScheduler[S: Sequence](Scheduler[S]):
     """A state sums up a whole prefix, so a prefix hit can end only where one was saved.
 
     A prompt saves one at its last whole block, and one where it parts from the prompts before it. Saving copies

@@ -2,23 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from omnistage.stages.llm.transfers import copy_event, to_host
 
-Record = TypeVar("Record")
 
-
-class PendingOutput(NamedTuple, Generic[Record]):
+class PendingOutput[Record](NamedTuple):
     record: Record  # says whose the rows are
     rows: Tensor  # on the host, once the event has passed
     event: torch.cuda.Event | None
 
 
-class StepQueue(Generic[Record]):
+class StepQueue[Record]:
     """The next step is launched before the last one is read, so the GPU never waits for the host."""
 
     def __init__(self, commit: Callable[[Record, list[Any]], None], device: torch.device) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 from omnistage.stages.kernels.attention import BLOCK_SIZE
 from omnistage.stages.kernels.language import blocks
 from omnistage.stages.llm.cache.block_pool import SCRATCH_BLOCK, BlockPool
-from omnistage.stages.llm.engine.scheduler import S, Scheduler, SchedulerOutput
-from omnistage.stages.llm.engine.sequence import BEHIND
+from omnistage.stages.llm.engine.scheduler import Scheduler, SchedulerOutput
+from omnistage.stages.llm.engine.sequence import BEHIND, Sequence
 
 
-class SlidingWindowScheduler(Scheduler[S]):
+class SlidingWindowScheduler[S: Sequence](Scheduler[S]):
     """A sequence holds that pool's blocks only from the start of its window to the end of its next step.
 
     Those that it has left stay in the prefix cache until they are evicted. A prefix hit can end only where the whole

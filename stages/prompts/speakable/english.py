@@ -9,7 +9,6 @@ import calendar
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
 
 import regex
 from num2words import num2words
@@ -17,7 +16,7 @@ from num2words import num2words
 from omnistage.stages.prompts.speakable.abbreviations import BEFORE_NAME, BEFORE_NUMBER, CLOSING, JOINING, MONTHS
 from omnistage.stages.prompts.speakable.units import CURRENCIES, UNITS
 
-Match: TypeAlias = regex.Match[str]
+type Match = regex.Match[str]
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from omnistage.stages.request.chunks import Segment, Word
 from omnistage.stages.speech.hearing.engine import MAX_PASSAGES, Passage
 from omnistage.stages.speech.hearing.speech_probs import speech_probs
 
-Said = TypeVar("Said", Segment, Word)
 _BLOCK = 1024 * FRAME  # samples that the detector takes at once
 _SILENT_PEAK = 1e-4
 # In frames of 32 ms:
@@ -92,7 +91,7 @@ class Window:
         ]
         return overlaps.index(max(overlaps))
 
-    def _moved(self, said: Said, index: int) -> Said:
+    def _moved[Said: (Segment, Word)](self, said: Said, index: int) -> Said:
         (first, last), at = self._starts()[index]
         start, end = (min(max(time - at, 0) + first / RATE, last / RATE) for time in (said.start, said.end))
         return replace(said, start=round(start, 2), end=round(end, 2))
