@@ -48,17 +48,17 @@ class PiperVoice:
     times_words = False
 
     def __init__(self, path: Path, threads: int) -> None:
-        import piper
+        import piper_tts
 
-        config = piper.PiperConfig.from_dict(json.loads(Path(f"{path}.json").read_bytes()))
-        self._voice = piper.PiperVoice(session=cpu_session(path, threads), config=config)
+        config = piper_tts.PiperConfig.from_dict(json.loads(Path(f"{path}.json").read_bytes()))
+        self._voice = piper_tts.PiperVoice(session=cpu_session(path, threads), config=config)
         self.espeak_voice = config.espeak_voice
 
     def phonemize(self, text: str) -> list[str]:
         return _in_one_breath(self._voice.phonemize(text))
 
     def say(self, phonemes: list[str], speed: float) -> tuple[np.ndarray, np.ndarray]:
-        from piper import SynthesisConfig
+        from piper_tts import SynthesisConfig
 
         voice = self._voice
         # Piper's noise cannot be seeded for one request. Without it, the same text always sounds the same.
@@ -82,7 +82,7 @@ def espeak_ipa(text: str, espeak_voice: str) -> str:
 
 @functools.cache
 def _espeak() -> Any:
-    from piper.phonemize_espeak import EspeakPhonemizer
+    from piper_tts.phonemize_espeak import EspeakPhonemizer
 
     return EspeakPhonemizer()
 

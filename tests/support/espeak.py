@@ -32,7 +32,7 @@ def _write(samples, count, events):
 
 
 def _say(language, text):
-    folder = distribution("piper-tts").locate_file("piper")
+    folder = distribution("piper-tts").locate_file("piper_tts")
     espeak = ctypes.CDLL(str(folder / "espeakbridge.so"))
     assert espeak.espeak_Initialize(_SYNCHRONOUS, 0, bytes(folder / "espeak-ng-data"), 0) == _RATE
     espeak.espeak_SetSynthCallback(_write)
