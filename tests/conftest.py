@@ -9,10 +9,11 @@ import torch
 
 from omnistage.cluster.requests.flow import Flow
 from support.server import serving
+from support.triton_interpreter import interpret_kernels
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    interpret_kernels()
 
 
 _shared_server = contextlib.ExitStack()
