@@ -1,4 +1,7 @@
-"""The diarizer's encoder on a GPU. Its weights are random, so that the test needs no download."""
+"""The diarizer's encoder. Its weights are random, so that the tests need no download."""
+
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,3 +25,22 @@ def test_a_batch_gets_the_embeddings_of_its_clips_alone_on_a_cpu(tmp_path, devic
     similarity = encoder.to(device)(clips) @ alone.T
     assert np.all(np.diag(similarity) > 0.9999)
     assert np.all(similarity[~np.eye(len(clips), dtype=bool)] < 0.99)
+
+
+class Touch:
+    """Unpickling it makes a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_weights_file_cannot_run_code(tmp_path, zipped):
+    file = tmp_path / "encoder.pt"
+    torch.save({"model_state": Touch(tmp_path / "ran")}, file, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(pickle.UnpicklingError):
+        SpeakerEncoder(file)
+    assert not (tmp_path / "ran").exists()
