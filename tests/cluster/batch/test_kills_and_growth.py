@@ -89,18 +89,21 @@ def test_a_full_disk_stops_it_between_lines(batch, echo, tmp_path):
 
 
 def cost(command, **options):
-    """Processor seconds and the most memory, of the command and its readers. Ray's processes are left out."""
-    seconds, memory = {}, {}
+    """Processor seconds and the most memory, of the command and its readers. Ray's processes are left out.
+
+    The pool replaces a reader that was once slow, so only the processes that live at one time count together.
+    """
+    seconds, peak = {}, 0
     with subprocess.Popen(command, **options) as process:
         own = psutil.Process(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                for each in [own, *(child for child in own.children(True) if "fork_server" in str(child.cmdline()))]:
-                    seconds[each.pid] = sum(each.cpu_times()[:2])
-                    memory[each.pid] = max(memory.get(each.pid, 0), each.memory_info().rss)
+                living = [own, *(child for child in own.children(True) if "fork_server" in str(child.cmdline()))]
+                seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in living}
+                peak = max(peak, sum(each.memory_info().rss for each in living))
             time.sleep(0.1)
     assert process.returncode == 0
-    return sum(seconds.values()), sum(memory.values()) / 2**20
+    return sum(seconds.values()), peak / 2**20
 
 
 @pytest.mark.extended
