@@ -136,12 +136,10 @@ def _delta_chunks(
                 live = start + row < count
                 inputs = qkv + token[:, None] * (2 * KEY_HEADS * SIZE + HEADS * DIM)
                 pair = inputs + head // (HEADS // KEY_HEADS) * SIZE + n
-                queries = tl.load(pair, live[:, None] & (n < SIZE), 0.0).to(tl.float32)
                 keys = tl.load(pair + KEY_HEADS * SIZE, live[:, None] & (n < SIZE), 0.0).to(tl.float32)
                 channel = head * DIM + column[None, :]
                 inside = live[:, None] & (column < DIM)[None, :]
                 values = tl.load(inputs + 2 * KEY_HEADS * SIZE + channel, inside, 0.0).to(tl.float32)
-                query_scale = tl.rsqrt(tl.sum(queries * queries, 1) + EPS) * SCALE
                 key_scale = tl.rsqrt(tl.sum(keys * keys, 1) + EPS)
                 beta, token_log_decay = _rates_at(rates, constants, token, head, live, HEADS)
                 log_decay = tl.cumsum(token_log_decay, 0)
@@ -155,6 +153,9 @@ def _delta_chunks(
                 missed = values - recalled * (tl.exp(log_decay) * key_scale)[:, None]
                 corrections = tl.dot(inverse, missed * beta[:, None], input_precision=PRECISION)
 
+                # Loaded only now: held through the solve, the queries would spill registers.
+                queries = tl.load(pair, live[:, None] & (n < SIZE), 0.0).to(tl.float32)
+                query_scale = tl.rsqrt(tl.sum(queries * queries, 1) + EPS) * SCALE
                 mixing = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * carried
                 read = tl.dot(queries, tl.trans(state), input_precision=PRECISION) * tl.exp(log_decay)[:, None]
                 read = tl.dot(mixing, corrections, read, input_precision=PRECISION) * query_scale[:, None]
