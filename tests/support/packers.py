@@ -1,6 +1,7 @@
 """Each format's own packer, on one matrix: its stored tensors by suffix, and its own reading of them in float32."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import transformers
@@ -24,10 +25,16 @@ def fp8_by_tensor(weight):
     return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
 
 
-def modelopt_nvfp4(weight):
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+def modelopt_quantization():
+    """ModelOpt decorates a function with `torch.jit.script`, which PyTorch 2.16 lacks. It then runs uncompiled."""
+    with mock.patch("torch.jit.script", lambda function: function, create=True):
+        import modelopt.torch.quantization
 
-    packed, scale, gain = NVFP4QTensor.quantize(weight, 16)
+    return modelopt.torch.quantization
+
+
+def modelopt_nvfp4(weight):
+    packed, scale, gain = modelopt_quantization().qtensor.NVFP4QTensor.quantize(weight, 16)
     stored = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": gain}
     widened = packed.dequantize(torch.float32, scale=scale, double_scale=gain, block_sizes={-1: 16})
     return stored | {"input_scale": torch.tensor(0.1)}, widened
@@ -65,7 +72,7 @@ def _steps(weight):
 
 
 def awq(weight):
-    from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
+    from auto_round.export.formats.awq.utils import WQLinear_GEMM, dequantize_gemm
 
     linear, scales, zeros = _steps(weight)
     layer = WQLinear_GEMM.from_linear(linear, 4, GROUP, scales=scales.T, zeros=zeros.T, device="cpu")

@@ -18,7 +18,7 @@ from omnistage.stages.weights.online import quantise
 from support.callers import python_of, run_caller
 from support.harness import run_one
 from support.models import backbone, context, relative_error
-from support.packers import gptq_layer
+from support.packers import gptq_layer, modelopt_quantization
 
 pytestmark = pytest.mark.extended
 TEXT, GROUP = (Path(__file__).parents[3] / "LICENSE").read_text(), 64
@@ -70,7 +70,7 @@ def by_compressed_tensors(folder, out, preset):
 
 def by_auto_round(folder, out, format):
     from auto_round import AutoRound
-    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round.export.formats.awq.utils import dequantize_gemm
 
     options = {"group_size": GROUP, "sym": format == "auto_gptq", "iters": 0, "disable_opt_rtn": True}
     AutoRound(str(folder), scheme="W4A16", device_map="cpu", **options).quantize_and_save(str(out), format=format)
@@ -89,7 +89,7 @@ def by_auto_round(folder, out, format):
 
 
 def by_modelopt(folder, out, format):
-    import modelopt.torch.quantization as quantization
+    quantization = modelopt_quantization()
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
